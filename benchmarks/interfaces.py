@@ -1,118 +1,246 @@
-"""Time one attention op through each interface, on a GPU with both torch and JAX.
+"""Time every op through every interface, on a GPU with both torch and JAX, or on `cpu`.
 
-python benchmarks/interfaces.py artifacts llama3-8b/attention
+nojit build shapes --target cuda:sm90 --out build/shapes && python benchmarks/interfaces.py build/shapes
 """
 
-import argparse
+import contextlib
+import functools
+import gc
+import itertools
+import json
 import os
 import statistics
+import sys
 import time
-from collections.abc import Callable, Mapping
-from typing import Any
+import traceback
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any, NamedTuple
 
-# Both frameworks allocate from one GPU.
+# Both frameworks allocate from one GPU, and Inductor's pool of workers would compete with the timing.
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", "1")
 
+import click
 import jax
+import numpy as np
 import torch
 
 import nojit
+from interface_cases import OPS, Case, cases
+from nojit import binding
+from nojit.xla.convention import donated
+from nojit_aot.cuda.tensors import to_torch
 from nojit_aot.tuning.timing import REST_S, capture
-from workloads import STANDARD, Server
 
-# The host sets the pace of the first two, and the GPU that of the last.
-CASES = (("decode 1 x 1k", 1), ("decode 1 x 1k", 32), ("decode 64 x 4k", 32))
-CALLS_PER_BURST = 64
-ROUNDS = 15
+NEW_SHAPES = 3
 
-Step = Callable[[], Any]
+# Runs each layer once, and gives the last one's results, those updated in place too.
+Step = Callable[[], list[Any]]
 
 
-def torch_steps(op: nojit.LoadedOp, batch: dict[str, torch.Tensor], layers: int) -> dict[str, Step]:
-    custom, given = op.as_torch_op(), [batch[array.name] for array in op.signature.inputs]
-
-    def through_custom_op(*given: torch.Tensor) -> list[torch.Tensor]:
-        return [custom(*given) for _ in range(layers)]
-
-    compiled = torch.compile(through_custom_op, fullgraph=True, dynamic=False)
-    return {
-        "direct call": lambda: [op(*given)[0] for _ in range(layers)],
-        "custom op": lambda: through_custom_op(*given),
-        "torch.compile": lambda: compiled(*given),
-        "CUDA graph": capture([lambda: custom(*given)], layers).replay,
-    }
+class Pace(NamedTuple):
+    device: str
+    layers: int
+    # A burst is too short to fill the launch queue.
+    steps_per_burst: int
+    rounds: int
 
 
-def jax_steps(op: nojit.LoadedOp, batch: dict[str, torch.Tensor], layers: int) -> dict[str, Step]:
-    torch.cuda.synchronize()
-    given = {name: jax.dlpack.from_dlpack(tensor).copy() for name, tensor in batch.items()}
-    caches = [given.pop("kv_cache")]
-
-    def eager(cache: jax.Array, given: dict[str, jax.Array]) -> tuple[list[jax.Array], jax.Array]:
-        outs = []
-        for _ in range(layers):
-            out, cache = op(**given, kv_cache=cache)
-            outs.append(out)
-        return outs, cache
-
-    def run(function: Callable[..., Any]) -> list[jax.Array]:
-        outs, caches[0] = function(caches[0], given)
-        return outs
-
-    jitted = jax.jit(eager, donate_argnums=0)
-    return {"JAX eager": lambda: run(eager), "JAX jit": lambda: run(jitted)}
+PACES = {"cuda": Pace("cuda", 16, 4, 7), "cpu": Pace("cpu", 1, 1, 3)}
 
 
-def finish(results: Any) -> None:
+class Interfaces:
+    """Each method makes a step of a case. As in a model, layers have their own data and share the index arrays."""
+
+    def __init__(self, op: nojit.LoadedOp, pace: Pace) -> None:
+        self._op, self._pace, signature = op, pace, op.signature
+        self._names = binding.parameter_names(signature, ())
+        self._own = 1 + len(list(itertools.takewhile(lambda array: "float" in array.dtype, signature.inputs[1:])))
+        self._eager = functools.partial(run_layers, op, self._own)
+        scalars = range(len(signature.arrays), len(self._names))
+        self._jitted = jax.jit(self._eager, donate_argnums=donated(signature), static_argnums=scalars)
+        self._custom = functools.partial(run_layers, op.as_torch_op(), self._own)
+        torch.compiler.reset()
+        self._compiled = torch.compile(self._custom, fullgraph=True)
+
+    def all(self) -> dict[str, Callable[[Case], Step]]:
+        graph = {"CUDA graph": self.graph} if self._pace.device == "cuda" else {}
+        return {
+            "direct": self.direct,
+            "custom op": functools.partial(self.through_torch, self._custom),
+            "torch.compile": functools.partial(self.through_torch, self._compiled),
+            **graph,
+            "JAX eager": functools.partial(self.through_jax, self._eager),
+            "jax.jit": functools.partial(self.through_jax, self._jitted),
+        }
+
+    def direct(self, case: Case) -> Step:
+        given = self._tensors(case)
+        return lambda: jax.tree.leaves(self._eager(*given)[-1])
+
+    def through_torch(self, function: Callable[..., Any], case: Case) -> Step:
+        given = self._tensors(case)
+        updated = {self._names[at]: given[at][-1] for at in donated(self._op.signature)}
+
+        def step() -> list[Any]:
+            fresh = iter(jax.tree.leaves(function(*given)[-1]))
+            return [updated[each.name] if each.name in updated else next(fresh) for each in self._op.signature.results]
+
+        return step
+
+    def graph(self, case: Case) -> Step:
+        """It is captured at the first step."""
+        run, results = self.direct(case), []
+        captured = functools.cache(lambda: capture([lambda: results.extend(run())], 1))
+        return lambda: captured().replay() or results
+
+    def through_jax(self, function: Callable[..., Any], case: Case) -> Step:
+        # Committed to the device, as results are; or the second step would compile again.
+        copy = functools.partial(jax.device_put, device=jax.devices(self._pace.device)[0], may_alias=False)
+        given = self._spread(case, copy, copy)
+        results = [result.name for result in self._op.signature.results]
+        updated = {at: results.index(self._names[at]) for at in donated(self._op.signature)}
+
+        def step() -> list[Any]:
+            layers = function(*given)
+            for at, position in updated.items():
+                given[at] = [layer[position] for layer in layers] if len(results) > 1 else layers
+            return jax.tree.leaves(layers[-1])
+
+        return step
+
+    def _tensors(self, case: Case) -> list[Any]:
+        given = self._spread(case, lambda array: to_torch(array, self._pace.device), torch.clone)
+        for array, value in zip(self._op.signature.arrays, given, strict=False):
+            # So that one compiled graph serves every size.
+            varying = [at for at, size in enumerate(array.shape) if not isinstance(size, int)]
+            for tensor in jax.tree.leaves(value):
+                torch._dynamo.maybe_mark_dynamic(tensor, varying)
+        return given
+
+    def _spread(self, case: Case, place: Callable[[Any], Any], copy: Callable[[Any], Any]) -> list[Any]:
+        """In the order of a call, with a list of copies for each array that a layer has to itself."""
+        given = [
+            place(value) if isinstance(value, np.ndarray) else value for value in map(case.arguments.get, self._names)
+        ]
+        given[: self._own] = [[copy(array) for _ in range(self._pace.layers)] for array in given[: self._own]]
+        return finish(given)
+
+
+def run_layers(call: Callable[..., Any], own: int, *arguments: Any) -> list[Any]:
+    shared = arguments[own:]
+    return [call(*arrays, *shared) for arrays in zip(*arguments[:own], strict=True)]
+
+
+def finish(results: Any) -> Any:
     jax.block_until_ready(results)
-    torch.cuda.synchronize()
+    if torch.cuda.is_available():
+        torch.cuda.synchronize()
+    return results
 
 
-def measure(steps: Mapping[str, Step], layers: int) -> dict[str, tuple[float, ...]]:
-    """Median microseconds for a layer: until the host has returned, and until the GPU has finished."""
-    samples: dict[str, list[tuple[float, float]]] = {name: [] for name in steps}
-    for _ in range(ROUNDS):
-        for name, step in steps.items():
-            time.sleep(REST_S)
+def seconds(step: Step, count: int = 1) -> tuple[float, float]:
+    """Until the host has returned, and until the device has finished."""
+    start = time.perf_counter()
+    for _ in range(count):
+        results = step()
+    returned = time.perf_counter()
+    finish(results)
+    return returned - start, time.perf_counter() - start
+
+
+def bits(step: Step) -> list[torch.Tensor]:
+    return finish([torch.from_dlpack(result).view(torch.uint8).clone() for result in finish(step())])
+
+
+@contextlib.contextmanager
+def carrying_on(what: str, failures: list[str]) -> Iterator[None]:
+    try:
+        yield
+    except Exception:
+        failures.append(f"{what}: {traceback.format_exc(limit=-4)[-1500:]}")
+        print(f"FAILED {failures[-1]}", file=sys.stderr, flush=True)
+
+
+def steady_us(case: Case, interfaces: Interfaces, pace: Pace, failures: list[str]) -> dict[str, dict[str, float]]:
+    """Medians for a layer, the interfaces taking turns. One that fails, or differs from the first, is left out."""
+    steps, expected = {}, None
+    for name, make in interfaces.all().items():
+        with carrying_on(f"{case.op.name}, {case.size}, {name}", failures):
+            found = bits(step := make(case))
+            expected = expected or found
+            if not all(torch.equal(*pair) for pair in zip(found, expected, strict=True)):
+                raise ValueError("its results are not the direct call's")
             finish(step())
-            start = time.perf_counter()
-            for _ in range(CALLS_PER_BURST // layers):
-                results = step()
-            returned = time.perf_counter()
-            finish(results)
-            samples[name].append((returned - start, time.perf_counter() - start))
+            steps[name] = step
+    samples: dict[str, list[tuple[float, float]]] = {name: [] for name in steps}
+    for _, (name, step) in itertools.product(range(pace.rounds), steps.items()):
+        with carrying_on(f"{case.op.name}, {case.size}, {name}", failures):
+            time.sleep(REST_S)
+            if pace.device == "cuda":  # wakes the clocks
+                finish(step())
+            samples[name].append(seconds(step, pace.steps_per_burst))
+    scale = 1e6 / (pace.layers * pace.steps_per_burst)
     return {
-        name: tuple(statistics.median(times) / CALLS_PER_BURST * 1e6 for times in zip(*pairs, strict=True))
+        name: dict(zip(("host_us", "finished_us"), (np.median(pairs, axis=0) * scale).tolist(), strict=True))
         for name, pairs in samples.items()
+        if pairs
     }
 
 
-def first_call_ms(steps: Mapping[str, Step]) -> dict[str, float]:
-    """Also checks that every interface gives the direct call's bits."""
-    times, expected = {}, steps["direct call"]()[-1]
-    for name, step in steps.items():
-        start = time.perf_counter()
-        finish(outs := step())
-        times[name] = (time.perf_counter() - start) * 1e3
-        assert outs is None or torch.equal(torch.from_dlpack(outs[-1]), expected), name
-    return times
+def new_shape_ms(case: Case, interfaces: Interfaces, failures: list[str]) -> dict[str, dict[str, float]]:
+    """How much longer the host takes over the first step of a shape than over the second. No two share a shape."""
+    cells, cuts = {}, itertools.count(2, 2)
+    for name, make in interfaces.all().items():
+        with carrying_on(f"{case.op.name}, new shape, {name}", failures):
+            steps = (make(case.narrower(by)) for by in itertools.islice(cuts, NEW_SHAPES))
+            cells[name] = {"extra_ms": statistics.median(seconds(step)[0] - seconds(step)[0] for step in steps) * 1e3}
+    return cells
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("bundle")
-    parser.add_argument("op")
-    options = parser.parse_args()
-    op = nojit.load(options.bundle)[options.op]
-    server = Server(op)
-    print(f"{torch.cuda.get_device_name()}, torch {torch.__version__}, JAX {jax.__version__}")
-    for workload, layers in CASES:
-        batch = server.batches(STANDARD[workload])[0]
-        steps = torch_steps(op, batch, layers) | jax_steps(op, batch, layers)
-        first = first_call_ms(steps)
-        print(f"\n{workload}, {layers} in a step\n{'':16}{'host, µs':>10}{'finished, µs':>14}{'first step, ms':>16}")
-        for name, (host, finished) in measure(steps, layers).items():
-            print(f"{name:16}{host:10.1f}{finished:14.1f}{first[name]:16.1f}")
+def three_digits(value: float) -> str:
+    return f"{value:.0f}" if value >= 100 else f"{value:.1f}" if value >= 1 else f"{value:.2f}"
+
+
+def print_row(op: str, size: str, cells: dict[str, str]) -> None:
+    print(f"{op:25}{size:10}" + "".join(f"{cell:>18}" for cell in cells.values()), flush=True)
+
+
+@click.command(help=__doc__)
+@click.argument("folder")
+@click.option("--op", "names", multiple=True, type=click.Choice(list(OPS)), help="[default: all]")
+@click.option("--json", "output", type=click.Path(path_type=Path), help="Also write the figures here.")
+def main(folder: str, names: tuple[str, ...], output: Path | None) -> None:
+    start, bundle = time.perf_counter(), nojit.load(folder)
+    bundle.preload()
+    pace = PACES[bundle.target.partition(":")[0]]
+    device = torch.cuda.get_device_name() if pace.device == "cuda" else "cpu"
+    report: dict[str, Any] = {"device": device, "torch": torch.__version__, "jax": jax.__version__}
+    print(f"{device}, torch {torch.__version__}, JAX {jax.__version__}; layers in a step: {pace.layers}")
+    print("small, large: µs for a layer, host / finished. new shape: extra ms on the host, for a step.")
+    rows, failures = report.setdefault("rows", []), report.setdefault("failures", [])
+
+    def add_row(interfaces: Interfaces, op: str, size: str, cells: dict[str, dict[str, float]]) -> None:
+        if not rows:
+            print_row("", "", {name: name for name in interfaces.all()})
+        rows.append({"op": op, "size": size, "at_s": time.perf_counter() - start, "interfaces": cells})
+        shown = {name: " / ".join(map(three_digits, cell.values())) for name, cell in cells.items()}
+        print_row(op, size, dict.fromkeys(interfaces.all(), "FAILED") | shown)
+        if output:
+            output.write_text(json.dumps(report, indent=1))
+
+    for name in names or OPS:
+        with carrying_on(name, failures):
+            interfaces = Interfaces(bundle[name], pace)
+            for case in cases(bundle, name):
+                gc.collect()  # the last case's arrays
+                torch.cuda.empty_cache()
+                add_row(interfaces, name, case.size, steady_us(case, interfaces, pace, failures))
+                if case.size == "small":
+                    add_row(interfaces, name, "new shape", new_shape_ms(case, interfaces, failures))
+    print(f"{time.perf_counter() - start:.0f} s, {len(failures)} failures")
+    sys.exit(bool(failures))
 
 
 if __name__ == "__main__":

@@ -7,9 +7,8 @@ from collections.abc import Mapping, Sequence
 import torch
 
 from nojit_aot.tuning.timing import ROTATION_BYTES, Call, samples_us
-from nojit_aot.tuning.timing import capture as _capture
 
-__all__ = ["ROTATION_BYTES", "Call", "_capture", "gpu_us", "host_us"]
+__all__ = ["ROTATION_BYTES", "Call", "gpu_us", "host_us"]
 
 
 def gpu_us(rivals: Mapping[str, Sequence[Call]], rounds: int = 7) -> dict[str, float]:
