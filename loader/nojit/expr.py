@@ -1,7 +1,7 @@
 """Integer expressions held as data: a number, a name, or `(operator, left, right)`."""
 
 import operator
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Annotated, Any
 
 from nojit.errors import CorruptBundleError
@@ -9,6 +9,7 @@ from nojit.errors import CorruptBundleError
 MAX_DEPTH = 64
 # Far past any size, and it keeps a long chain of products from taking minutes.
 MAX_BITS = 256
+_LARGEST = 2**MAX_BITS - 1
 
 Operators = Mapping[str, Callable[[Any, Any], Any]]
 
@@ -53,7 +54,48 @@ def evaluate(expr: Expr, values: Mapping[str, Any], operators: Operators = OPERA
             raise OverflowError(f"more than {MAX_BITS} bits")
         return result
     except (KeyError, ArithmeticError) as error:
-        raise CorruptBundleError(f"index.json: cannot evaluate {show(expr)[:200]}: {error!r}") from None
+        raise _cannot_evaluate(expr, error) from None
+
+
+class Formulas:
+    """Expressions and floats that are evaluated together and often. A part that they share is evaluated once."""
+
+    def __init__(self, formulas: Iterable[Expr | float]) -> None:
+        self._positions: dict[Any, int] = {}
+        # Each distinct part, after its own parts.
+        self._parts: list[Any] = []
+        self._names: list[tuple[int, str]] = []
+        self._steps: list[tuple[int, str, int, int]] = []
+        self._results = [self._position(formula) for formula in formulas]
+
+    def evaluate(self, values: Mapping[str, Any]) -> list[Any]:
+        known = self._parts.copy()
+        try:
+            for at, name in self._names:
+                known[at] = values[name]
+            for at, name, left, right in self._steps:
+                known[at] = result = OPERATORS[name](known[left], known[right])
+                if abs(result) > _LARGEST:
+                    raise OverflowError(f"more than {MAX_BITS} bits")
+        except (KeyError, ArithmeticError) as error:
+            raise _cannot_evaluate(self._parts[at], error) from None
+        return [known[at] for at in self._results]
+
+    def _position(self, part: Any) -> int:
+        # A leaf goes by its text, since 0, 0.0 and -0.0 are equal.
+        key: Any = (part[0], self._position(part[1]), self._position(part[2])) if type(part) is tuple else repr(part)
+        if key not in self._positions:
+            self._positions[key] = at = len(self._parts)
+            self._parts.append(part)
+            if type(part) is tuple:
+                self._steps.append((at, key[0], key[1], key[2]))
+            elif type(part) is str:
+                self._names.append((at, part))
+        return self._positions[key]
+
+
+def _cannot_evaluate(expr: Expr, error: Exception) -> CorruptBundleError:
+    return CorruptBundleError(f"index.json: cannot evaluate {show(expr)[:200]}: {error!r}")
 
 
 def show(expr: Expr) -> str:

@@ -15,7 +15,7 @@ from hypothesis import strategies as st
 
 import nojit
 from nojit.cuda import compatibility, driver
-from nojit.expr import MAX_DEPTH, OPERATORS, Expr, evaluate, show
+from nojit.expr import MAX_DEPTH, OPERATORS, Expr, Formulas, evaluate, show
 from nojit.index import MAX_INDEX_BYTES, Index
 from nojit.plan import Argument
 from nojit.schema import SchemaError, decode, encode
@@ -115,12 +115,29 @@ def test_any_expression(value):
         assert isinstance(evaluate(expression, {"rows": 7, "scale": 0.5}), int | float)
 
 
+def _outcome(function, *arguments):
+    try:
+        return repr(function(*arguments))
+    except nojit.CorruptBundleError:
+        return "refused"
+
+
+@settings(max_examples=300)
+@given(st.lists(st.recursive(_LEAVES, lambda inner: st.tuples(_NAMES, inner, inner)), max_size=4))
+def test_formulas_agree_with_expressions_evaluated_one_by_one(expressions):
+    values = {"rows": 7, "scale": 3}
+    expected = _outcome(lambda: [*(evaluate(expression, values) for expression in expressions), 0, 0.0, -0.0])
+    assert _outcome(Formulas([*expressions, 0, 0.0, -0.0]).evaluate, values) == expected
+
+
 def test_expressions_are_bounded_and_never_code():
     chain = functools.partial(functools.reduce, lambda inner, _: ["*", inner, 2**63])
     with pytest.raises(SchemaError, match="nested more than"):
         decode(Expr, chain(range(MAX_DEPTH + 1), 1))
     with pytest.raises(nojit.CorruptBundleError, match="more than 256 bits"):
         evaluate(decode(Expr, chain(range(MAX_DEPTH), 1)), {})
+    with pytest.raises(nojit.CorruptBundleError, match="more than 256 bits"):
+        Formulas([decode(Expr, chain(range(MAX_DEPTH), 1))]).evaluate({})
     with pytest.raises(nojit.CorruptBundleError, match="cannot evaluate 1 \\+ 1"):
         evaluate(decode(Expr, "1 + 1"), {})
 

@@ -13,6 +13,9 @@ import torch
 
 import nojit
 from nojit.cuda import compatibility, driver, forms
+from nojit.cuda.launcher import Launchers
+from nojit.cuda.packing import STREAM
+from nojit.plan import Argument, Launch, Plan
 from nojit_aot.cuda import triton_private
 from nojit_aot.cuda.jit import TorchGpu, bind_jit
 from nojit_aot.cuda.tensors import to_torch
@@ -101,6 +104,17 @@ def test_each_call_passes_its_own_addresses_scales_and_stream(gpu, op, batch):
         assert struct.pack("P", arguments["queries"].data_ptr()) in gpu.launches[-1].parameters
         assert struct.pack("f", scale) in gpu.launches[-1].parameters
         assert gpu.launches[-1].stream == gpu.stream
+
+
+def test_parameters_of_mixed_widths_are_aligned_and_an_empty_grid_is_skipped(gpu, op):
+    kernel = op._entry.plans[0].launches[0].kernel
+    arguments = Argument("u1", 1), Argument("ptr", "rows", "x"), Argument("fp32", "scale"), Argument("i64", -2)
+    launches = Launch(kernel, ("rows",), (*arguments, Argument("u1"))), Launch(kernel, (2, 3), (Argument("i32", 9),))
+    launchers = Launchers(Plan(launches), ("x", "scale", STREAM), driver.device(0), op._cubins)
+    for launcher in [launchers.make({"rows": rows}) for rows in (5, 0)]:
+        launcher(0x1000, 0.5, 7)
+    first, second = ((5, 1, 1), struct.pack("?Pfq?", 1, 0x1005, 0.5, -2, 0)), ((2, 3, 1), struct.pack("i", 9))
+    assert [(launch.grid, launch.parameters) for launch in gpu.launches] == [first, second, second]
 
 
 def test_buckets(op):

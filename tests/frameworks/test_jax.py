@@ -166,18 +166,18 @@ def test_the_checked_mode_reads_index_arrays(cuda, either):
 
 def test_each_shard_launches_on_its_own_gpu_and_neither_torch_nor_triton_is_needed(cuda):
     script = """
-import sys, types
+import sys
 sys.modules.update(torch=None, triton=None, nojit_aot=None)
 import nojit
 from nojit.cuda import driver, launcher
 
 capability = divmod(int(sys.argv[2]), 10)
 facts = {"capability": capability, "multiprocessors": 9, "shared_bytes": 1 << 18}
-gpus = [types.SimpleNamespace(ordinal=at, **facts) for at in (0, 1)]
+gpus = [type("Gpu", (), {"ordinal": at, **facts}) for at in (0, 1)]
 driver.device, driver.current_ordinal, driver.version = gpus.__getitem__, lambda: 0, lambda: (13, 0)
-launcher.Launcher.__init__ = lambda self, plan, values, varying, gpu, cubins: vars(self).update(gpu=gpu, **values)
+launcher.Launchers.__init__ = lambda self, plan, varying, gpu, cubins: vars(self).update(gpu=gpu)
 launches = []
-launcher.Launcher.launch = lambda self, *varying: launches.append((self.gpu.ordinal, self.rows))
+launcher.Launchers.make = lambda self, values: lambda *varying: launches.append((self.gpu.ordinal, values["rows"]))
 scale = nojit.load(sys.argv[1])["model/op"]
 assert "jax" not in sys.modules
 

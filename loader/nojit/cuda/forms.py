@@ -105,7 +105,7 @@ def make_form(
     code.add(f"if {' or '.join(misaligned)}: return None")
 
     varying = [*addresses, *(local[scalar] for scalar in floats), f"{name(calls.current_stream)}({name(device)})"]
-    code.add(f"{name(launcher.launch)}({', '.join(varying)})")
+    code.add(f"{name(launcher)}({', '.join(varying)})")
     code.add(f"{name(layout.tally)}.calls += 1")
     code.add(f"return {', '.join(local[result.name] for result in signature.results)}")
     return Form(code.function(), device)

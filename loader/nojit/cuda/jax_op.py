@@ -144,7 +144,7 @@ class _Callback:
         addresses = [jax_buffers.address(buffers[position]) for position in self._positions]
         if any(map(operator.and_, addresses, masks.values())):
             self._op.refuse_alignment(masks, addresses, masks.values())
-        self._launcher(buffers[0]).launch(*addresses, *self._floats, jax_buffers.stream(context))
+        self._launcher(buffers[0])(*addresses, *self._floats, jax_buffers.stream(context))
         self._layout.tally.calls += 1
 
     def _launcher(self, buffer: Any) -> Launcher:

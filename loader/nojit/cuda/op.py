@@ -9,13 +9,14 @@ from typing import Any, NamedTuple, NoReturn
 from nojit import binding
 from nojit.blobs import Blob
 from nojit.cuda import compatibility, driver
-from nojit.cuda.launcher import STREAM, Launcher
+from nojit.cuda.launcher import Launcher, Launchers
+from nojit.cuda.packing import STREAM
 from nojit.cuda.strides import bind_strides, packed_strides
 from nojit.errors import ArgumentError, CorruptBundleError, IncompatibleBundleError
-from nojit.expr import evaluate
+from nojit.expr import Formulas
 from nojit.index import OpEntry
 from nojit.op import LoadedOp
-from nojit.plan import MULTIPROCESSORS, SCRATCH, Plan
+from nojit.plan import MULTIPROCESSORS, SCRATCH
 from nojit.runtime import Options
 from nojit.signature import Scalar
 from nojit.stats import Tally
@@ -24,7 +25,8 @@ from nojit.stats import Tally
 class Layout(NamedTuple):
     """All that follows from the shapes and strides of a call's arrays, and from its integers."""
 
-    plan: Plan
+    # A position in the op's plans.
+    plan: int
     values: dict[str, Any]
     # The shape and dtype of each result that was not passed, and of the scratch. All are packed.
     allocations: dict[str, tuple[binding.Shape, str]]
@@ -35,9 +37,9 @@ class Layout(NamedTuple):
     tally: Tally
 
     @property
-    def varying(self) -> list[str]:
+    def varying(self) -> tuple[str, ...]:
         """What each launch is given, in order."""
-        return [*self.masks, *(scalar.name for scalar in self.floats), STREAM]
+        return (*self.masks, *[scalar.name for scalar in self.floats], STREAM)
 
 
 class CudaOp(LoadedOp):
@@ -54,6 +56,8 @@ class CudaOp(LoadedOp):
     ) -> None:
         super().__init__(name, entry)
         self._cubins, self._fingerprint, self._device, self._options = cubins, fingerprint, device, options
+        self._scratch_bytes = functools.cache(lambda plan: Formulas([entry.plans[plan].scratch_bytes]))
+        self._launchers = functools.cache(lambda plan, varying, gpu: Launchers(entry.plans[plan], varying, gpu, cubins))
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         given = (*args, *kwargs.values())
@@ -93,7 +97,6 @@ class CudaOp(LoadedOp):
         signature, variant = self.signature, self._choose(values)
         if variant.plan is None:
             raise CorruptBundleError(f"index.json: {self.name} has no plan for {variant.bucket}")
-        plan = self._entry.plans[variant.plan]
         values = values | {MULTIPROCESSORS: gpu.multiprocessors}
         written = {result.name for result in signature.results}
         allocations, masks = {}, {}
@@ -105,14 +108,15 @@ class CudaOp(LoadedOp):
                 array, shape, strides.get(array.name) or packed_strides(shape), array.name in written
             )
             masks[array.name] = array.align - 1
-        if plan.scratch_bytes != 0:
+        if self._entry.plans[variant.plan].scratch_bytes != 0:
             # From the framework's allocator on each call, so that no two streams or graphs share it.
-            allocations[SCRATCH], masks[SCRATCH] = ((evaluate(plan.scratch_bytes, values),), "uint8"), 0
+            shape = tuple(self._scratch_bytes(variant.plan).evaluate(values))
+            allocations[SCRATCH], masks[SCRATCH] = (shape, "uint8"), 0
         floats = [scalar for scalar in signature.scalars if scalar.dtype == "float32" and scalar.name in named]
-        return Layout(plan, values, allocations, masks, floats, self._record.tally(values, variant.bucket))
+        return Layout(variant.plan, values, allocations, masks, floats, self._record.tally(values, variant.bucket))
 
     def launcher(self, layout: Layout, gpu: driver.Device) -> Launcher:
-        return Launcher(layout.plan, layout.values, layout.varying, gpu, self._cubins)
+        return self._launchers(layout.plan, layout.varying, gpu).make(layout.values)
 
     def refuse_alignment(self, names: Iterable[str], addresses: Iterable[int], masks: Iterable[int]) -> NoReturn:
         name, address, mask = next(entry for entry in zip(names, addresses, masks, strict=False) if entry[1] & entry[2])

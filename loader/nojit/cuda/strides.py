@@ -1,5 +1,6 @@
 """Hold an array's strides to what its kernels were compiled for."""
 
+import functools
 import math
 from collections.abc import Sequence
 
@@ -9,11 +10,12 @@ from nojit.plan import stride_name
 from nojit.signature import Array
 
 
-def packed_strides(shape: Sequence[int]) -> tuple[int, ...]:
+@functools.lru_cache(maxsize=256)
+def packed_strides(shape: tuple[int, ...]) -> tuple[int, ...]:
     return tuple([math.prod(shape[dimension + 1 :]) for dimension in range(len(shape))])
 
 
-def bind_strides(array: Array, shape: Sequence[int], strides: Sequence[int], written: bool) -> dict[str, int]:
+def bind_strides(array: Array, shape: tuple[int, ...], strides: Sequence[int], written: bool) -> dict[str, int]:
     """The free strides, by name. `shape` is the signature's; `strides` has one entry if the array came flat."""
     packed = packed_strides(shape)
     if len(strides) != len(shape):
