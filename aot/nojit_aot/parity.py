@@ -32,6 +32,11 @@ def edge_sizes(spec: OpSpec, variant: Variant, rng: np.random.Generator) -> Iter
             yield sizes | variant.static
 
 
+def example_bytes(spec: OpSpec, variant: Variant) -> int:
+    """About the most that one array of an example takes. Static sizes cannot shrink."""
+    return max(MAX_EXAMPLE_BYTES, _largest_bytes(spec.signature, dict.fromkeys(variant.bucket, 1) | variant.static))
+
+
 def _affordable(signature: Signature, point: dict[str, int], least: dict[str, int]) -> Iterator[dict[str, int]]:
     """A CUDA bucket may hold more than any memory. Then each axis keeps its size in turn, while the others shrink."""
     if _largest_bytes(signature, point) <= MAX_EXAMPLE_BYTES:

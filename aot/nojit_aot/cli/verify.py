@@ -6,16 +6,18 @@ import click
 
 from nojit.installed import find_bundle
 from nojit_aot import verify as verifier
+from nojit_aot.cli.build import cores
 
 
 @click.command()
 @click.argument("folder", metavar="DIR_OR_NAME", type=find_bundle)
 @click.option("--target", "targets", multiple=True, metavar="T", help="Run only this, and fail if it cannot run here.")
 @click.option("--seed", default=0, show_default=True, type=click.IntRange(0), help="Of the random inputs.")
-def verify(folder: Path, targets: tuple[str, ...], seed: int) -> None:
+@click.option("--jobs", type=click.IntRange(1), help="The most buckets to check at once.  [default: one for each core]")
+def verify(folder: Path, targets: tuple[str, ...], seed: int, jobs: int | None) -> None:
     """Check a bundle's hashes, then each bucket that can run here against the JIT and the reference."""
     failures = 0
-    for finding in verifier.verify(folder, targets, seed):
+    for finding in verifier.verify(folder, targets, seed, jobs or cores()):
         click.echo(f"{finding.status:8}" + ": ".join(filter(None, (finding.subject, finding.detail))))
         failures += finding.status == "FAILED"
     if failures:

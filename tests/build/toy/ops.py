@@ -1,4 +1,4 @@
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Annotated
 
 from nojit_aot import Array, Count, Op, SchemaError, Signature, dtype_among
@@ -29,3 +29,4 @@ def _op(**backends):
 
 SCALE = _op(cuda="gpu:scale", xla="host:scale")
 NEGATE = _op(cuda="other:negate")
+WRONG = replace(SCALE, reference=lambda params, *, x: x * (params.factor if len(x) <= 16 else -1))
