@@ -13,6 +13,7 @@ from typing import Annotated, Any
 from nojit.runtime import PLATFORMS
 from nojit.schema import Count, SchemaError, decode, encode, suggest
 from nojit_aot.errors import ManifestError
+from nojit_aot.files import read_at_most
 from nojit_aot.op import Op
 from nojit_aot.spec import OpSpec, known_op
 from nojit_aot.targets import TARGET_NAMES, Target, parse_target
@@ -97,11 +98,7 @@ def check_fits(spec: OpSpec) -> None:
 
 def read_manifest_text(path: Path) -> str:
     try:
-        with path.open("rb") as file:
-            content = file.read(MAX_MANIFEST_BYTES + 1)
-        if len(content) > MAX_MANIFEST_BYTES:
-            raise ManifestError(f"{path}: a manifest may have at most {MAX_MANIFEST_BYTES} bytes; split it")
-        return content.decode("utf-8-sig")
+        return read_at_most(path, MAX_MANIFEST_BYTES).decode("utf-8-sig")
     except OSError as error:
         raise ManifestError(f"{path}: {error.strerror}") from None
     except UnicodeDecodeError as error:

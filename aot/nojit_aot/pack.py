@@ -16,7 +16,7 @@ from nojit.installed import FOLDER, normalize
 from nojit.runtime import platform_of
 from nojit.schema import suggest
 from nojit_aot.errors import BuildError
-from nojit_aot.publish import replace_file
+from nojit_aot.files import replace_file
 
 # PEP 440's normal form, without an epoch: the only form that a wheel's file name may have.
 _N = r"(0|[1-9][0-9]*)"

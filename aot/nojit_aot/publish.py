@@ -4,7 +4,6 @@ import contextlib
 import fcntl
 import os
 import re
-import secrets
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 
@@ -12,6 +11,7 @@ from nojit import CorruptBundleError, Error
 from nojit.blobs import BLOBS, Blob, read_blob
 from nojit.index import INDEX_NAME, Index, TargetEntry, dump_index
 from nojit_aot.errors import BuildError
+from nojit_aot.files import replace_file
 
 # The blobs that are ours while a build publishes, so that the next can clear up after one that was killed.
 _JOURNAL = ".nojit-journal"
@@ -87,19 +87,6 @@ def _is_whole(folder: Path, blob: Blob) -> bool:
 
 def _replace(folder: Path, name: str, content: bytes) -> None:
     replace_file(folder / name, content, folder / _PARTIAL)
-
-
-def replace_file(path: Path, content: bytes, partial: Path | None = None) -> None:
-    """`path` is at all times whole. The content is first written to `partial`, which must not exist."""
-    partial = partial or path.with_name(f".{secrets.token_hex(8)}.partial")
-    try:
-        with partial.open("xb") as file:
-            file.write(content)
-            file.flush()
-            os.fsync(file.fileno())
-        partial.replace(path)
-    finally:
-        partial.unlink(missing_ok=True)
 
 
 @contextlib.contextmanager

@@ -13,11 +13,12 @@ from rich.console import Console
 from nojit_aot import build as builder
 from nojit_aot.cli.cache import cache_option
 from nojit_aot.manifest import read_manifests
+from nojit_aot.runner import Progress
 from nojit_aot.targets import Target, parse_target
 
 
 @contextlib.contextmanager
-def display() -> Iterator[builder.Progress]:
+def display() -> Iterator[Progress]:
     """A bar on a terminal, and a line for each job in a log."""
     console = Console(stderr=True)
     if not console.is_terminal:

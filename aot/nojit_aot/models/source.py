@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from nojit_aot.errors import ModelError, needing_extra
+from nojit_aot.files import read_at_most
 
 CONFIG_NAME = "config.json"
 MAX_CONFIG_BYTES = 1 << 24
@@ -19,10 +20,8 @@ def read_config(model: str) -> tuple[str, dict[str, Any]]:
     name = path.absolute().parent.name if path.name == CONFIG_NAME else path.stem
     if not Path(model).exists() and re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", model) and path.suffix != ".json":
         name, path = path.name, _download(model)
-    if path.stat().st_size > MAX_CONFIG_BYTES:
-        raise ModelError(f"expected a {CONFIG_NAME} of at most {MAX_CONFIG_BYTES} bytes; name the model's folder")
     try:
-        config = json.loads(path.read_bytes())
+        config = json.loads(read_at_most(path, MAX_CONFIG_BYTES))
     except (ValueError, RecursionError) as error:
         raise ModelError(f"not valid JSON: {error}") from None
     if not isinstance(config, dict):

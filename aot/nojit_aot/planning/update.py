@@ -10,9 +10,9 @@ from tomlkit.items import Array, InlineTable
 
 from nojit.schema import suggest
 from nojit_aot.errors import ManifestError
+from nojit_aot.files import replace_file
 from nojit_aot.manifest import parse_manifest, read_manifest_text
 from nojit_aot.planning.logs import short_name
-from nojit_aot.publish import replace_file
 from nojit_aot.spec import OpSpec
 
 

@@ -8,7 +8,7 @@ from typing import Any
 
 from nojit.schema import SchemaError, decode, encode
 from nojit_aot.errors import TuningError
-from nojit_aot.publish import replace_file
+from nojit_aot.files import read_at_most, replace_file
 
 FORMAT = 1
 MAX_BYTES = 1 << 24
@@ -56,11 +56,7 @@ def spell(values: Mapping[str, int]) -> str:
 def read_tunings(path: Path) -> Tunings:
     """Empty if there is no file."""
     try:
-        with path.open("rb") as file:
-            content = file.read(MAX_BYTES + 1)
-        if len(content) > MAX_BYTES:
-            raise ValueError(f"expected at most {MAX_BYTES} bytes")
-        match json.loads(content):
+        match json.loads(read_at_most(path, MAX_BYTES)):
             case {"format": int(version)} if version > FORMAT:
                 raise TuningError(f"{path}: written in format {version}, and this nojit reads {FORMAT}; upgrade nojit")
             case {"format": int(version), "targets": targets} if version == FORMAT:

@@ -10,10 +10,10 @@ from nojit.blobs import Blob
 from nojit.index import Variant
 from nojit.plan import Kernel, Plan
 from nojit.schema import decode
-from nojit_aot.build import Runner
 from nojit_aot.cache.store import Store
 from nojit_aot.cache.toolchain import Toolchain
 from nojit_aot.jobs import Jobs
+from nojit_aot.runner import Runner
 from nojit_aot.spec import OpSpec
 from nojit_aot.tuning.file import Knobs, Stamp
 from nojit_aot.tuning.survey import Survey

@@ -14,10 +14,10 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
-from nojit_aot.build import Progress
 from nojit_aot.cache.inputs import digest_of
 from nojit_aot.errors import TuningError
 from nojit_aot.manifest import parse_manifest, read_manifest_text
+from nojit_aot.runner import Progress
 from nojit_aot.spec import OpSpec
 from nojit_aot.targets import Target
 from nojit_aot.traffic import Step
