@@ -38,6 +38,10 @@ class Arrays:
         values = np.asarray(values, np.int32)
         return self._torch.from_numpy(values).cuda() if self._torch else values
 
+    def place(self, array: Any) -> Any:
+        """On the device, once. A NumPy array would be copied there within a step."""
+        return array if self._torch else __import__("jax").device_put(array).block_until_ready()
+
     def read(self, array: Any, rows: Any) -> np.ndarray:
         return array[rows].double().cpu().numpy() if self._torch else np.asarray(array)[rows].astype(np.float64)
 
@@ -74,7 +78,7 @@ def main() -> int:
     # An executable is built for the manifest's cache sizes. A cubin takes any.
     on_gpu = bundle.target.startswith("cuda")
     num_pages = max(map(sum, page_counts)) if on_gpu else int(np.max(params["num_pages"]))
-    kv_cache = arrays.normal(num_pages, page_size, kv_heads, 2, head_dim)  # stands for the requests' pasts
+    kv_cache = arrays.place(arrays.normal(num_pages, page_size, kv_heads, 2, head_dim))  # the requests' pasts
     print(f"{bundle.target}: {len(steps)} steps over a cache of {num_pages} pages")
 
     rng, worst = np.random.default_rng(0), 0.0

@@ -7,7 +7,7 @@ import pytest
 
 from support.fake_gpu import FakeDriver
 
-EXTRAS = ("jax", "jaxlib", "triton", "torch", "ml_dtypes", "fsspec", "dask", "distributed", "matplotlib", "tomlkit")
+EXTRAS = ("jax", "jaxlib", "triton", "torch", "fsspec", "dask", "distributed", "matplotlib", "tomlkit")
 PLAIN_INSTALL = f"import sys; sys.modules.update(dict.fromkeys({EXTRAS}))"
 
 
@@ -44,6 +44,13 @@ def test_a_plain_install_can_inspect_compare_and_check_hashes(built):
     assert "not run cpu: JAX is not installed" in output
     (blob := next((built.out / "blobs").iterdir())).write_bytes(b"")
     assert blob.name in built.run("verify", "out", before=PLAIN_INSTALL, status=1)
+
+
+def test_a_plain_install_can_write_a_manifest_and_names_a_missing_file(project):
+    config = {"model_type": "llama", "hidden_size": 512, "num_attention_heads": 4, "num_hidden_layers": 2}
+    (project.root / "small.json").write_text(json.dumps(config))
+    assert "Wrote shapes/small.toml" in project.run("init", "small.json", before=PLAIN_INSTALL)
+    assert project.run("init", "large.json", status=1) == "Error: large.json: No such file or directory\n"
 
 
 def test_verify_reports_each_bucket_in_order_and_fails_for_a_wrong_one(project, command):

@@ -93,6 +93,7 @@ def test_one_target_has_its_own_blobs_version_and_digest(folder, tmp_path, monke
     assert not list((tmp_path / "site").rglob(describe(b"module").sha256))
     assert list(nojit.load("toy-kernels", digest=part.digest)) == ["toy/double"]
     assert part.digest in CliRunner().invoke(main, ["inspect", "toy-kernels", "--json"]).output
+    assert CliRunner().invoke(main, ["diff", str(folder), "toy-kernels"]).output == "target tpu:v6e removed\n"
     # A folder of that name comes first.
     shutil.copytree(folder, tmp_path / "toy-kernels")
     monkeypatch.chdir(tmp_path)

@@ -108,5 +108,6 @@ def _seal(key: str, content: bytes) -> bytes:
 
 def _fault(action: str, location: object, error: Exception) -> str:
     """A URL may hold a password or a signature, and this goes to CI logs."""
-    message = f"cannot {action} the cache at {location} ({type(error).__name__}: {error})"
+    cause = error if isinstance(error, BuildError) else f"{type(error).__name__}: {error}"
+    message = f"cannot {action} the cache at {location} ({cause})"
     return re.sub(r"(?<=://)[^/\s]*@|\?\S+", "", message)

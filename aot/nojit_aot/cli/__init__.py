@@ -23,8 +23,12 @@ class _Commands(click.Group):
             return super().invoke(ctx)
         except (BrokenPipeError, click.ClickException, click.exceptions.Exit, click.Abort):
             raise  # click ends these itself
-        except (nojit.Error, OSError) as error:
+        except nojit.Error as error:
             raise click.ClickException(str(error)) from None
+        except OSError as error:
+            raise click.ClickException(
+                f"{error.filename}: {error.strerror}" if error.filename else str(error)
+            ) from None
         except Exception as error:  # most likely from an op's own code
             if os.environ.get("NOJIT_TRACEBACK"):
                 raise

@@ -5,13 +5,14 @@ from pathlib import Path
 import click
 
 from nojit.index import Index
+from nojit.installed import find_bundle
 from nojit_aot.diff import changes
 from nojit_aot.report import printable
 
 
 @click.command()
-@click.argument("old", metavar="A", type=click.Path(path_type=Path))
-@click.argument("new", metavar="B", type=click.Path(path_type=Path))
+@click.argument("old", metavar="A", type=find_bundle)
+@click.argument("new", metavar="B", type=find_bundle)
 @click.option("--exit-code", is_flag=True, help="Exit with 1 if the bundles differ.")
 def diff(old: Path, new: Path, exit_code: bool) -> None:
     """Say what changed from one bundle to another, and why."""

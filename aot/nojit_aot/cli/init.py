@@ -33,7 +33,10 @@ DEFAULT_TARGETS = ("cuda:sm90", "tpu:v6e", "cpu")
 def init(
     model: str, ranks: int, dtype: str | None, kv_dtype: str | None, targets: tuple[Target, ...], out: Path | None
 ) -> None:
-    """Write the manifest of a model: its config.json, its folder, or its name on the Hugging Face Hub."""
+    """Write the manifest of a model.
+
+    Give its config.json, its folder, or its name on the Hugging Face Hub.
+    """
     try:
         name, config = read_config(model)
         text = write_manifest(name, describe(config), [*map(str, targets or DEFAULT_TARGETS)], ranks, dtype, kv_dtype)

@@ -14,7 +14,7 @@ from nojit_aot import pack as packer
 @click.option("--version", help="[default: from the bundle's digest]")
 @click.option("--target", "targets", multiple=True, metavar="T", help="Pack only this target or platform.")
 def pack(folder: Path, out: Path, name: str | None, version: str | None, targets: tuple[str, ...]) -> None:
-    """Make a wheel that holds a bundle and requires the runtime that it was built for."""
+    """Make a wheel of a bundle. It requires the runtime that the bundle was built for."""
     wheel = packer.pack(folder, out, name, version, targets)
     click.echo(f"Packed {wheel.path}\n  requires {', '.join(wheel.requirements)}")
     click.echo(f'  nojit.load("{wheel.name}", digest="{wheel.digest}")')

@@ -28,7 +28,7 @@ _LONGEST_REASON = 300
 @click.option("--jobs", type=click.IntRange(1), help="Compiles to run at once.  [default: one for each core]")
 @cache_option
 def tune(manifest: Path, traffic: Path | None, budget: float | None, jobs: int | None, location: str) -> None:
-    """Find each bucket's fastest schedule on this GPU, and record it beside the manifest for builds to use."""
+    """Find each bucket's fastest schedule on this GPU. It is recorded beside the manifest, for builds to use."""
     started = time.monotonic()
     steps, target = _sample(traffic) if traffic else [], _own_target()
     with display() as report:

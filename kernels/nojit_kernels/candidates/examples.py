@@ -12,7 +12,7 @@ _ODD_VALUES = (np.nan, -np.nan, np.inf, -np.inf, 0.0, -0.0, 1e-40)
 
 
 def select_example(params: CandidateParams, sizes: Mapping[str, int], rng: np.random.Generator) -> dict[str, Any]:
-    import ml_dtypes  # noqa: F401 (gives NumPy the name bfloat16; only the build extra has it)
+    import ml_dtypes  # noqa: F401 (gives NumPy the name bfloat16; late, since it is slow to import)
 
     rows, width = sizes["rows"], sizes["width"]
     logits = rng.standard_normal((rows, width), np.float32)
