@@ -2,10 +2,8 @@
 
 import importlib.util
 import json
-import os
 import re
 import subprocess
-import sys
 from pathlib import Path
 
 import numpy as np
@@ -16,19 +14,17 @@ from nojit_aot import parity
 from nojit_aot.cuda.trace import trace
 from nojit_aot.manifest import read_manifest
 from support.bundles import gpu_target
+from support.pages import commands, run_nojit
 from xla.toy_ops import compiles, in_fresh_process
 
 pytestmark = pytest.mark.xdist_group("examples")
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
+BUILD, VERIFY = commands("docs/writing-ops.md", "nojit")
 
 
-def command(*arguments):
-    environment = os.environ | {"PYTHONPATH": os.pathsep.join([str(EXAMPLES), *sys.path]), "JAX_NUM_CPU_DEVICES": "2"}
-    line = [sys.executable, "-m", "nojit_aot", *map(str, arguments)]
-    done = subprocess.run(line, env=environment, capture_output=True, text=True, check=False)
-    assert done.returncode == 0, done.stdout + done.stderr
-    return done.stdout
+def inspect(folder):
+    return json.loads(run_nojit(folder.parent, {}, ["inspect", folder, "--json"]))["artifacts"]
 
 
 @pytest.fixture(autouse=True)
@@ -39,18 +35,18 @@ def importable(monkeypatch):
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):
     root = tmp_path_factory.mktemp("examples")
-    manifests = EXAMPLES / "gate.toml", EXAMPLES / "layer.toml"
-    command("build", *manifests, "--out", root / "bundle", "--cache", root / "cache", "--lower-only", "--jobs", 2)
-    return root / "bundle"
+    (root / "examples").symlink_to(EXAMPLES)
+    run_nojit(root, *BUILD)
+    return root / "artifacts"
 
 
 def test_every_target_is_built_and_the_layer_verifies(folder):
-    artifacts = json.loads(command("inspect", folder, "--json"))["artifacts"]
+    artifacts = inspect(folder)
     assert {(each["target"], each["kind"]) for each in artifacts} == {
         *(("cuda:sm80", "cubin"), ("cuda:sm90", "cubin")),
         *(("cpu", "executable"), ("cpu", "export"), ("tpu:v6e:2x2", "export")),
     }
-    assert re.search(r"^ok +layer/decoder for cpu", command("verify", folder, "--target", "cpu"), re.MULTILINE)
+    assert re.search(r"^ok +layer/decoder for cpu", run_nojit(folder.parent, *VERIFY), re.MULTILINE)
 
 
 def test_inspect_shows_the_resources_that_ptxas_reports(folder, tmp_path):
@@ -62,7 +58,7 @@ def test_inspect_shows_the_resources_that_ptxas_reports(folder, tmp_path):
     (tmp_path / "in.ptx").write_text(compiled.asm["ptx"])
     line = [get_ptxas(80).path, "--verbose", "--gpu-name=sm_80", "in.ptx"]
     log = subprocess.run(line, cwd=tmp_path, capture_output=True, text=True, check=True).stderr
-    shown = next(each for each in json.loads(command("inspect", folder, "--json"))["artifacts"] if "registers" in each)
+    shown = next(each for each in inspect(folder) if "registers" in each)
     assert f"Used {shown['registers']} registers" in log
     assert f"{shown['spill_bytes']} bytes stack frame" in log
     assert (shown["kernel"], shown["shared_bytes"]) == ("gate_kernel", compiled.metadata.shared)
@@ -85,9 +81,10 @@ def test_the_gate_gives_its_reference_under_the_interpreter():
 
 @pytest.mark.gpu
 def test_the_gate_verifies_on_the_gpu(tmp_path):
-    target = "--target", gpu_target()
-    command("build", EXAMPLES / "gate.toml", *target, "--out", tmp_path / "bundle", "--cache", tmp_path / "cache")
-    assert len(re.findall(r"^ok +gate/swiglu", command("verify", tmp_path / "bundle", *target), re.MULTILINE)) == 2
+    variables, target = {"PYTHONPATH": str(EXAMPLES)}, ["--target", gpu_target()]
+    run_nojit(tmp_path, variables, ["build", EXAMPLES / "gate.toml", *target])
+    report = run_nojit(tmp_path, variables, ["verify", "artifacts", *target])
+    assert len(re.findall(r"^ok +gate/swiglu", report, re.MULTILINE)) == 2
 
 
 def numpy_layer(params, weights, x, kv_cache, batch):
