@@ -44,6 +44,7 @@ BATCHES = {
     "32 decodes and a chunk of 480": [(1, 1000 + 37 * seq) for seq in range(32)] + [(480, 2000)],
     "chunk of 512 at 32,768": [(512, 32768)],
     "chunk of 1,024 at 32,768": [(1024, 32768)],
+    "chunk of 2,048 at 32,768": [(2048, 32768)],
 }
 
 
@@ -122,27 +123,32 @@ def their_kv_tokens(lengths: list[tuple[int, int]], tile: Tile) -> int:
     """From their loop bounds: each block of the batch's rows fetches whole tiles, for all of each sequence in it."""
     row = fetched = 0
     for q_len, kv_len in lengths:
-        blocks = math.ceil((row + q_len) / tile.queries) - row // tile.queries
+        blocks = math.ceil((row + q_len) / tile.block_queries) - row // tile.block_queries
         row, fetched = row + q_len, fetched + blocks * math.ceil(kv_len / tile.keys) * tile.keys
     return fetched
 
 
+def our_bytes(tiling: Tiling, arguments: dict[str, Any]) -> int:
+    moved = bytes_moved(LLAMA, tiling, arguments)
+    # Where XLA interleaves the new tokens, it reads and writes them once.
+    by_xla = 0 if tiling.held_tokens else 2 * (arguments["keys"].nbytes + arguments["values"].nbytes)
+    return by_xla + sum(route.count("HBM") * count for route, count in moved.items())
+
+
 def bytes_table() -> Table:
-    table = Table("batch", "least MB", "ours", "JAX's", "ours, with the write", box=box.MARKDOWN)
+    table = Table("batch", "least MB", "ours", "ours, with write_kv", "JAX's, with no write", box=box.MARKDOWN)
     token_bytes = math.prod(LLAMA.slot_shape) * ITEMSIZES[LLAMA.cache_dtype]
     for name, lengths in BATCHES.items():
         arguments = arguments_for(LLAMA, lengths)
         tokens, (seqs, pages_per_seq) = len(arguments["queries"]), arguments["block_tables"].shape
         sizes = {"tokens": tokens, "seqs": seqs, "pages_per_seq": pages_per_seq}
         tiling = tiling_for(LLAMA, Target("tpu", "v6e"), sizes)
-        moved = bytes_moved(LLAMA, tiling, arguments)
-        rows_bytes, new_bytes = 2 * arguments["queries"].nbytes, tokens * token_bytes
-        least = rows_bytes + sum(kv_len for _, kv_len in lengths) * token_bytes
-        ours = moved["HBM to VMEM"] + moved["VMEM to HBM"]
-        other = rows_bytes + their_kv_tokens(lengths, tiling.tiles[-1]) * token_bytes
-        # XLA reads and writes the new tokens once to interleave them. At the least they would only be written.
-        whole = (ours + 2 * moved["HBM to HBM"] + 2 * new_bytes) / (least + new_bytes)
-        table.add_row(name, f"{least / 1e6:.0f}", f"{ours / least:.2f}", f"{other / least:.2f}", f"{whole:.2f}")
+        rows_bytes = 2 * arguments["queries"].nbytes
+        least_read = rows_bytes + sum(kv_len for _, kv_len in lengths) * token_bytes
+        least = least_read + tokens * token_bytes
+        ours = (our_bytes(each, arguments) / least for each in (tiling, dataclasses.replace(tiling, held_tokens=0)))
+        other = (rows_bytes + their_kv_tokens(lengths, tiling.tiles[-1]) * token_bytes) / least_read
+        table.add_row(name, f"{least / 1e6:.0f}", *(f"{ratio:.2f}" for ratio in (*ours, other)))
     return table
 
 

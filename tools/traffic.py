@@ -29,7 +29,7 @@ class _Metered(Machine):
 
 
 def bytes_moved(params: RaggedParams, tiling: Tiling, arguments: dict[str, Any]) -> dict[str, int]:
-    """By route: "HBM to VMEM", "VMEM to HBM", and "HBM to HBM" for the cache's write."""
+    """By route, such as "HBM to VMEM"."""
     machine = _Metered(chip="", interpret=True)
     jax.block_until_ready(jax.jit(functools.partial(write_and_attend, machine, params, tiling))(**arguments))
     jax.effects_barrier()

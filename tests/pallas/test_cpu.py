@@ -21,9 +21,9 @@ PARAMS = make_params(dtype="float32", page_size=7, head_dim=8, return_lse=True)
 pytestmark = pytest.mark.xdist_group("pallas_cpu")
 
 
-@pytest.fixture(scope="module")
-def call():
-    return compiled(CPU, PARAMS, TILING)
+@pytest.fixture(scope="module", params=[0, 128], ids=["written first", "held"])
+def call(request):
+    return compiled(CPU, PARAMS, Tiling(TILING.tiles, held_tokens=request.param))
 
 
 def random_lengths(rng):
@@ -33,9 +33,19 @@ def random_lengths(rng):
 
 
 @pytest.mark.parametrize(("window", "cores"), [(None, 1), (None, 2), (1, 2), (45, 1), (30, 2)])
-def test_random_batches_through_a_small_ring(call, window, cores):
+def test_random_batches_through_a_small_ring(window, cores):
     params = make_params(**vars(PARAMS) | {"sliding_window": window, "attention_sink": window == 45})
-    call = compiled(CPU, params, Tiling(TILING.tiles, cores=cores)) if window or cores > 1 else call
+    call = compiled(CPU, params, Tiling(TILING.tiles, cores=cores))
+    for seed in range(40):
+        arguments = make_arguments(params, random_lengths(np.random.default_rng(seed)), SIZES, seed)
+        assert_matches_reference(params, arguments, call(arguments))
+
+
+@pytest.mark.parametrize(("window", "cores", "held"), [(None, 1, 128), (30, 1, 128), (9, 2, 0)])
+def test_random_batches_with_blocks_of_several_parts(window, cores, held):
+    params = make_params(**vars(PARAMS) | {"sliding_window": window})
+    near, far = Tile(12, 20, 2, 112, slots=3, contexts=range(41)), Tile(5, 7, 2, 112, parts=3, contexts=range(41, 999))
+    call = compiled(CPU, params, Tiling((TILING.tiles[0], near, far), cores=cores, held_tokens=held))
     for seed in range(40):
         arguments = make_arguments(params, random_lengths(np.random.default_rng(seed)), SIZES, seed)
         assert_matches_reference(params, arguments, call(arguments))

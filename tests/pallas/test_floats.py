@@ -1,3 +1,5 @@
+from types import SimpleNamespace
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -6,7 +8,7 @@ from jax.experimental import pallas as pl
 
 from nojit_kernels.attention import reference
 from nojit_kernels.attention.pallas.floats import quantize, unsigned, widen
-from nojit_kernels.attention.pallas.machine import load_words
+from nojit_kernels.attention.pallas.machine import load_words, store_words
 
 NARROW = ["bfloat16", "float16", "float8_e4m3fn", "float8_e5m2"]
 
@@ -49,7 +51,7 @@ def test_quantize_rounds_as_the_reference_does(dtype, scale):
 
 @pytest.mark.parametrize(("dtype", "lanes"), [("float32", 256), ("bfloat16", 128), ("float8_e5m2", 256)])
 def test_load_words_gives_the_rows_that_plain_indexing_does(dtype, lanes):
-    """This is the one function that the simulator cannot follow, since it bit-casts and reshapes a ref."""
+    """The simulator cannot follow this function or the next, since they bit-cast and reshape a ref."""
     pack = 4 // jnp.dtype(dtype).itemsize
     words = 12 // pack
     bits = np.random.default_rng(0).integers(0x7B, size=(2, 8, words, pack, lanes)).astype(unsigned(dtype))
@@ -61,3 +63,26 @@ def test_load_words_gives_the_rows_that_plain_indexing_does(dtype, lanes):
 
     found = pl.pallas_call(kernel, jax.ShapeDtypeStruct((12, 8, lanes), jnp.uint32), interpret=True)(bits)
     np.testing.assert_array_equal(np.asarray(found).astype(bits.dtype), bits[1].reshape(8, 12, lanes).swapaxes(0, 1))
+
+
+@pytest.mark.parametrize(("dtype", "lanes"), [("float32", 256), ("bfloat16", 128), ("float8_e5m2", 256)])
+def test_store_words_puts_the_rows_where_plain_indexing_does(dtype, lanes):
+    pack = 4 // jnp.dtype(dtype).itemsize
+    shape, together = (16, 12 // pack, pack, lanes), max(pack, 2)
+    rows = np.random.default_rng(0).integers(2**32, size=(12, 8, lanes), dtype=np.uint32)
+
+    def kernel(source, flat):
+        def reshape(*sizes):
+            assert sizes == flat.shape
+            return flat
+
+        # No interpreter writes through such a view, so the words stand in for it, and NumPy takes them apart.
+        ref = SimpleNamespace(shape=shape, bitcast=lambda _: SimpleNamespace(reshape=reshape))
+        flat[...] = jnp.zeros_like(flat)
+        pl.loop(0, 12, step=together)(lambda at: store_words(ref, 8, at, [source[at + n] for n in range(together)]))
+
+    words = jax.ShapeDtypeStruct((16 * 12 // pack * lanes // 128, 128), jnp.uint32)
+    found = np.asarray(pl.pallas_call(kernel, words, interpret=True)(rows))
+    found = found.view(unsigned(dtype)).reshape(16, -1, lanes, pack).swapaxes(2, 3).reshape(16, 12, lanes)
+    assert not found[:8].any()
+    np.testing.assert_array_equal(found[8:], rows.astype(found.dtype).swapaxes(0, 1))

@@ -42,7 +42,7 @@ def simulate(monkeypatch):
         )
         results = compiled(machine(chip, checks), params, tiling)(arguments)
         jax.effects_barrier()
-        assert len(detectors) == 1 + ("kv_cache" in arguments)
+        assert len(detectors) == 1 + ("kv_cache" in arguments and not tiling.held_tokens)
         return results, any(detector.races_found for detector in detectors)
 
     monkeypatch.setattr(simulator, "RaceDetectionState", Remembered)
@@ -112,14 +112,32 @@ def test_the_schedule_is_sound(simulate, capfd, keys, lengths, chip, dmas):
     assert_matches_reference(params, arguments, results)
 
 
-def test_a_prefetch_sees_the_prefix_that_this_call_writes_and_wild_ids_stay_in_bounds(simulate):
-    params = make_params(q_heads=1, kv_heads=1)
+@pytest.mark.parametrize(
+    ("keys", "lengths", "dmas"),
+    [
+        ({"dtype": "float32", "kv_heads": 1, "page_size": 100}, [(1, 140), (262, 290), (2, 0), (5, 9)], "on_wait"),
+        ({"kv_dtype": "float8_e4m3fn", "kv_heads": 4, "head_dim": 256, "q_heads": 4}, [(3, 3), (1, 20)], "eager"),
+    ],
+)
+def test_the_schedule_is_sound_with_held_tokens_and_parts(simulate, capfd, keys, lengths, dmas):
+    params = make_params(**{"q_heads": 1, "return_lse": True} | keys)
+    arguments = make_arguments(params, lengths, {"tokens": sum(q_len for q_len, _ in lengths) + 9})
+    tiling = Tiling((TILING.tiles[0], Tile(56, 128, 2, 999, parts=3)), held_tokens=384)
+    results, raced = simulate(params, arguments, tiling, dmas=dmas)
+    assert not raced
+    assert "non-zero count" not in capfd.readouterr().out, "a DMA was started and never awaited"
+    assert_matches_reference(params, arguments, results)
+
+
+@pytest.mark.parametrize("held", [0, 128])
+def test_a_prefetch_sees_the_prefix_that_this_call_writes_and_wild_ids_stay_in_bounds(simulate, held):
+    params = make_params(dtype="float32", q_heads=1, kv_heads=1)
     arguments = make_arguments(params, [(16, 16), (1, 17), (1, 33)])
     tables = arguments["block_tables"]
     arguments["kv_cache"][tables[1, 0]] = np.nan
     tables[1, 0] = tables[0, 0]
     tables[2] = len(arguments["kv_cache"]), -1, 2**31 - 1
-    (out, kv_cache), raced = simulate(params, arguments)
+    (out, kv_cache), raced = simulate(params, arguments, Tiling(TILING.tiles, held_tokens=held))
     assert not raced
     # The third sequence's row is unspecified, and it must write nothing.
     out = np.concatenate([out[:17], np.zeros_like(out[17:])])
@@ -145,4 +163,18 @@ def test_the_simulator_notices_a_missing_wait(simulate, buffer):
     params = make_params(q_heads=1, kv_heads=1)
     arguments = make_arguments(params, [(1, 5), (1, 7)])
     _, raced = simulate(params, arguments, Tiling(TILING.tiles[:1]), dmas="eager", machine=Hasty)
+    assert raced
+
+
+def test_the_simulator_notices_a_fetch_that_overtakes_a_write(simulate):
+    @dataclasses.dataclass(frozen=True)
+    class Hasty(Machine):
+        def await_copies(self, like, count, semaphore):
+            if like.outer or like.ref.ndim != 4:  # all but the held tokens
+                super().await_copies(like, count, semaphore)
+
+    params = make_params(dtype="float32", q_heads=1, kv_heads=1)
+    arguments = make_arguments(params, [(1, 16), (1, 17)])
+    arguments["block_tables"][1, 0] = arguments["block_tables"][0, 0]
+    _, raced = simulate(params, arguments, Tiling(TILING.tiles[:1], held_tokens=128), dmas="eager", machine=Hasty)
     assert raced

@@ -65,7 +65,25 @@ def test_checking_for_cuda_imports_no_jax():
 def test_long_chunks_take_larger_blocks_only_where_the_context_outgrows_vmem():
     short, long = (tiling_for(make_params(**LLAMA), V6E, SIZES | {"pages_per_seq": pages}) for pages in (512, 2048))
     assert [tile.queries for tile in short.tiles] == [1, 16, 256]
-    assert [(tile.queries, tile.longest) for tile in long.tiles] == [(1, 1), (16, 16), (256, 256), (512, 2048)]
+    assert [tile.block_queries for tile in long.tiles] == [1, 16, 256, 1024]
+    ring = long.tiles[2]
+    assert ring.contexts[-1] == ring.slots * ring.keys
+
+
+@pytest.mark.parametrize(
+    ("chip", "keys", "tokens", "held"),
+    [
+        ("v6e", {}, 2000, 2048),
+        ("v6e", {}, 8192, 0),
+        ("v5p", {}, 16, 0),
+        ("v6e", {"head_dim": 64}, 16, 0),
+        ("v6e", {"kv_heads": 1}, 16, 0),
+        ("v6e", {"kv_dtype": "float8_e5m2"}, 16, 128),
+        ("v6e", {"kv_dtype": "float8_e5m2", "quantize_on_write": True}, 16, 0),
+    ],
+)
+def test_new_tokens_are_held_if_one_core_can_fetch_them_and_has_room(chip, keys, tokens, held):
+    assert tiling_for(make_params(**LLAMA | keys), Target("tpu", chip), SIZES | {"tokens": tokens}).held_tokens == held
 
 
 def test_the_overrides_are_honoured():
@@ -83,9 +101,11 @@ def test_each_length_has_exactly_one_tile(target):
     for tokens, queries, group, pages in itertools.product(*choices):
         params = make_params(q_heads=group, kv_heads=1, num_queries_per_block=queries)
         tiles = tiling_for(params, target, SIZES | {"tokens": tokens, "pages_per_seq": pages}).tiles
-        assert [length for tile in tiles for length in range(tile.shortest, tile.longest + 1)] == [
-            *range(1, tokens + 1)
-        ]
+        edges = [edge for tile in tiles if tile.contexts for edge in (tile.contexts[0], tile.contexts[-1])]
+        for kv_len in {0, 2**30 - 1, *edges}:
+            serving = [tile for tile in tiles if not tile.contexts or kv_len in tile.contexts]
+            lengths = [length for tile in serving for length in range(tile.shortest, tile.longest + 1)]
+            assert lengths == [*range(1, tokens + 1)]
         assert all(tile.slots >= 2 and tile.queries >= 1 for tile in tiles)
 
 
@@ -94,6 +114,7 @@ def test_each_length_has_exactly_one_tile(target):
     [
         ("v4", LLAMA | {"return_lse": True}),
         ("v5p", {"q_heads": 9, "kv_heads": 3, "head_dim": 192, "dtype": "float16"}),
+        ("v6e", LLAMA | {"vmem_limit_bytes": 60 << 20}),
         ("7x", LLAMA | {"kv_dtype": "float8_e5m2", "vmem_limit_bytes": 8 << 20}),
     ],
 )
@@ -102,7 +123,8 @@ def test_the_buffers_of_an_exported_kernel_fit_its_limit(chip, keys):
     sizes = SIZES | {"tokens": 300, "pages_per_seq": 2048}
     arguments = make_arguments(params, [(1, 1)], sizes)
     exported = export_for(chip, lambda given: ragged_paged_attention(Xla(target, sizes), params, **given), arguments)
-    limit = tiling_for(params, target, sizes).vmem_limit_bytes
+    tiling = tiling_for(params, target, sizes)
+    limit, held = tiling.vmem_limit_bytes, tiling.held_tokens * arguments["kv_cache"][0, 0].nbytes
     assert limit <= pltpu.get_tpu_info_for_chip(pltpu.ChipVersion(chip), 1).vmem_capacity_bytes
     assert str(limit) in exported.mlir_module()
     module = transform(kernels_in(exported)[-1], [DESERIALIZE])
@@ -111,7 +133,7 @@ def test_the_buffers_of_an_exported_kernel_fit_its_limit(chip, keys):
         if op.name == "memref.alloca":
             kind = op.result.type
             scopes.setdefault(op.parent, []).append(math.prod(kind.shape) * kind.element_type.width // 8)
-    assert limit / 2 < max(map(sum, scopes.values())) < limit
+    assert limit / 2 < held + max(map(sum, scopes.values())) < limit
 
 
 @pytest.mark.parametrize(
@@ -136,6 +158,18 @@ def test_a_tpu_reads_a_cache_in_place_if_it_is_whole_tiles(op, keys, copied):
     assert sum(not reshaped.get(cache, cache).startswith("%arg") for cache in caches) == copied
 
 
+@pytest.mark.parametrize(("chip", "kernels"), [("v6e", 1), ("v5p", 2)])
+def test_a_tpu_writes_the_cache_in_place(chip, kernels):
+    params, sizes = make_params(return_lse=True), {"tokens": 1, "seqs": 2, "pages_per_seq": 16, "num_pages": 31}
+    function = functools.partial(ragged_paged_attention, Xla(Target("tpu", chip), sizes), params)
+    exported = export_for(chip, lambda given: function(**given), make_arguments(params, [(1, 1)], sizes))
+    assert len(kernels_in(exported)) == kernels
+    pattern = r"output_tuple_indices = \[(\d*)\], operand_index = (\d+).* : \((.*)\) -> (.*) loc"
+    ((result, operand, operands, results),) = re.findall(pattern, exported.mlir_module())
+    assert "<31x" in operands.split(", ")[int(operand)]
+    assert "<31x" in results.split(", ")[int(result or 0)]
+
+
 def test_the_other_ops_refuse_what_a_chip_cannot_hold():
     for op in (readonly.OP, paged.OP):
         with pytest.raises(SchemaError, match="scalar memory"):
@@ -144,12 +178,30 @@ def test_the_other_ops_refuse_what_a_chip_cannot_hold():
         paged.OP.check(make_params(paged.OP.params, **LLAMA, page_size=4096), Target("tpu", "v4"), SIZES)
 
 
-def test_each_visible_token_is_fetched_once():
+@pytest.mark.parametrize("held", [0, 128])
+def test_each_visible_token_is_fetched_once(held):
     params = make_params(q_heads=8, kv_heads=1, sliding_window=70)
     lengths = [(1, 500), (1, 3), (0, 40), (50, 300), (2, 0)]
     arguments = make_arguments(params, lengths, {"tokens": 64, "seqs": 8, "pages_per_seq": 40})
     with jax.default_device(jax.devices("cpu")[0]):
-        moved = bytes_moved(params, Tiling((Tile(1, 32, 1, 1), Tile(8, 32, 2, 64, slots=4))), arguments)
+        tiling = Tiling((Tile(1, 32, 1, 1), Tile(8, 32, 2, 64, slots=4)), held_tokens=held)
+        moved = bytes_moved(params, tiling, arguments)
     token, row = 2 * 128 * 2, 8 * 128 * 2
     seen = 70 + 3 + (70 + 49)
-    assert moved == {"HBM to HBM": 52 * token, "HBM to VMEM": seen * token + 54 * row, "VMEM to HBM": 64 * row}
+    read, written = seen * token + 54 * row, 64 * row
+    if held:  # the two rows of the empty sequence come in with the others
+        assert moved == {
+            "VMEM to VMEM": 52 * token,
+            "HBM to VMEM": read + 2 * token,
+            "VMEM to HBM": written + 52 * token,
+        }
+    else:
+        assert moved == {"HBM to HBM": 52 * token, "HBM to VMEM": read, "VMEM to HBM": written}
+
+
+def test_the_parts_of_a_block_share_each_fetch():
+    params = make_params(q_heads=8, kv_heads=1)
+    arguments = make_arguments(params, [(24, 320)])
+    with jax.default_device(jax.devices("cpu")[0]):
+        moved = bytes_moved(params, Tiling((Tile(8, 32, 1, 64, parts=3),)), arguments)
+    assert moved["HBM to VMEM"] == 320 * 2 * 128 * 2 + arguments["queries"].nbytes

@@ -29,8 +29,14 @@ _OPTIONS = (
 )
 _WINDOW = {"sliding_window": 300, "logits_soft_cap": 50.0}
 _FP8 = {"kv_dtype": "float8_e4m3fn"}
-# The other two ops share the first's core, so these cover each way in which their caches are fetched and loaded:
-# (dtype, q_heads, kv_heads, head_dim, page_size, more keys)
+# These are (dtype, q_heads, kv_heads, head_dim, page_size, more keys). First, new tokens that the kernel interleaves:
+_HELD = (
+    ("float32", 8, 1, 256, 100, _WINDOW),
+    ("bfloat16", 8, 2, 256, 16, {"attention_sink": True}),
+    ("float16", 16, 16, 128, 17, {}),
+    ("bfloat16", 28, 4, 128, 32, _FP8 | {"return_lse": True}),
+)
+# The other two ops share the first's core, so these cover each way in which their caches are fetched and loaded.
 _READONLY = (
     ("bfloat16", 28, 4, 128, 17, {"attention_sink": True}),
     ("float32", 8, 1, 256, 100, _WINDOW),
@@ -52,6 +58,8 @@ _PAGED = (
 )
 _DECODE_BUCKET = {"seqs": (8,), "pages_per_seq": (32,)}
 _BUCKET = {"tokens": (36,), **_DECODE_BUCKET}
+# Without a window, its context outgrows the ring, so its blocks have several parts.
+_LONG_BUCKET = {"tokens": (300,), "seqs": (8,), "pages_per_seq": (4096,)}
 
 
 def cases(chips: tuple[str, ...]) -> Iterator[tuple[OpSpec, Variant]]:
@@ -67,7 +75,11 @@ def _sweep(targets: list[Target]) -> Iterator[OpSpec]:
     for (target, dtypes, (q_heads, kv_heads)), (head_dim, page_size, options) in zip(crossed, cycled, strict=False):
         keys = {**dtypes, "q_heads": q_heads, "kv_heads": kv_heads, "head_dim": head_dim, "page_size": page_size}
         yield _spec("ragged_paged_attention", target, keys | options, _BUCKET)
-    others = ("ragged_paged_attention_readonly", _READONLY, _BUCKET), ("paged_attention", _PAGED, _DECODE_BUCKET)
+    others = (
+        ("ragged_paged_attention", _HELD, _LONG_BUCKET),
+        ("ragged_paged_attention_readonly", _READONLY, _BUCKET),
+        ("paged_attention", _PAGED, _DECODE_BUCKET),
+    )
     for target, (kernel, shapes, bucket) in itertools.product(targets, others):
         for *shape, options in shapes:
             keys = dict(zip(("dtype", "q_heads", "kv_heads", "head_dim", "page_size"), shape, strict=True))

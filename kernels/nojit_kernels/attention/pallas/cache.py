@@ -3,7 +3,7 @@
 import functools
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
-from typing import Any, Generic, NamedTuple, TypeVar
+from typing import Any, ClassVar, Generic, NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -11,7 +11,7 @@ from jax import lax
 
 from nojit_kernels.attention.pallas.machine import Int, Machine, Ref, Rows
 from nojit_kernels.attention.pallas.schedule import Batch, Span
-from nojit_kernels.attention.pallas.tiles import Tile
+from nojit_kernels.attention.pallas.tiles import Tile, Tiling
 from nojit_kernels.attention.params import AttentionParams
 
 P = TypeVar("P", bound=AttentionParams, covariant=True)
@@ -39,6 +39,8 @@ class Cache(ABC, Generic[P]):
 
     machine: Machine
     params: P
+    # How many of `pages`, from the first on, `prepare` writes in place.
+    updated: ClassVar[int] = 0
 
     @property
     def granule(self) -> int:
@@ -64,6 +66,14 @@ class Cache(ABC, Generic[P]):
         self, buffers: list[Ref], slot: Int, head: Int, live: Live | None, dtype: Any
     ) -> tuple[jax.Array, jax.Array]:
         """A head's keys, [tile.key_rows, lanes], and its values, which are zero outside `live` if that is given."""
+
+    def held(self, tiling: Tiling) -> list[Any]:
+        """What to allocate in VMEM for all of the kernel."""
+        return []
+
+    def prepare(self, batch: Batch, pages: list[Ref]) -> list[Ref]:
+        """Runs first, on `pages` and then the `held` buffers. It gives what `fetch` takes as its `pages`."""
+        return pages
 
     def fetch(self, pages: list[Ref], buffers: list[Ref], slot: Int, semaphore: Ref, batch: Batch, span: Span) -> None:
         """Start to copy a span to the front of a slot."""

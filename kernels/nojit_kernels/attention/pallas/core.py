@@ -13,7 +13,7 @@ from jax.experimental.pallas import tpu as pltpu
 from nojit_kernels.attention.pallas.cache import Cache, Live
 from nojit_kernels.attention.pallas.floats import quantize
 from nojit_kernels.attention.pallas.machine import HBM, Int, Machine, Ref, Rows
-from nojit_kernels.attention.pallas.schedule import LONGEST, Batch, Block, Core, Schedule, Span
+from nojit_kernels.attention.pallas.schedule import LONGEST, Batch, Block, Core, Schedule, Span, either
 from nojit_kernels.attention.pallas.softmax import Softmax, across, matmul
 from nojit_kernels.attention.pallas.tiles import Tile, Tiling, query_shape, round_up
 from nojit_kernels.attention.params import LANES, AttentionParams
@@ -43,11 +43,11 @@ class _Arrays(NamedTuple):
 
 
 class _Scratch(NamedTuple):
-    queries: Ref  # one block, as it lies in HBM
+    queries: Ref  # one part of a block, as it lies in HBM
     results: tuple[Ref, ...]  # likewise
     staged: Ref  # float32 [lanes / 128, queries * heads, 128], on the way between those and the rows of a KV head
-    grouped: Ref  # float32 [kv_heads, rows, lanes]: each query head of a group in turn
-    slopes: Ref | None  # [kv_heads, rows, 128]
+    grouped: Ref  # float32 [parts * kv_heads, rows, lanes]: each query head of a group in turn
+    slopes: Ref | None  # [parts * kv_heads, rows, 128]
     softmax: Softmax
     kv: list[Ref]
     kv_semaphores: Ref
@@ -66,7 +66,7 @@ def attend(
     queries: jax.Array,
     pages: list[jax.Array],
 ) -> tuple[jax.Array, ...]:
-    """The output, and with `return_lse` the log of each denominator."""
+    """The output, any of `pages` that the cache updates, and with `return_lse` the log of each denominator."""
     tokens, (heads, lanes) = len(queries), query_shape(params)
     # A TPU's vector unit has no float16.
     moved = jnp.bfloat16 if params.dtype == "bfloat16" else jnp.float32
@@ -75,8 +75,17 @@ def attend(
     if params.return_lse:
         shapes.append(jax.ShapeDtypeStruct((tokens, 1, round_up(heads, LANES)), jnp.float32))
 
-    def kernel(batch: Batch, factors: Factors, queries: Ref, pages: list[Ref], *results: Ref) -> None:
-        arrays = _Arrays(batch, factors, queries, pages, results)
+    def kernel(
+        batch: Batch,
+        factors: Factors,
+        queries: Ref,
+        pages: list[Ref],
+        results: list[Ref],
+        updated: list[Ref],
+        *held: Ref,
+    ) -> None:
+        pages = cache.prepare(batch, [*updated, *pages[cache.updated :], *held])
+        arrays = _Arrays(batch, factors, queries, pages, tuple(results))
         core = Core(pl.program_id(0) if tiling.cores > 1 else 0, tiling.cores)
 
         def run(tile: Tile, scratch: _Scratch) -> None:
@@ -85,19 +94,22 @@ def attend(
             if tile is tiling.tiles[-1]:
                 work.blank_unused_rows()
 
-        # Each tile shape has all of VMEM to itself.
+        # Each tile shape has the rest of VMEM to itself.
         for tile in tiling.tiles:
             pl.run_scoped(functools.partial(run, tile), _allocate(machine, params, cache, tile, arrays))
 
-    out, *lse = pl.pallas_call(
+    first_page = len(jax.tree.leaves((batch, factors, padded)))
+    (out, *lse), updated = pl.pallas_call(
         kernel,
-        out_shape=shapes,
+        out_shape=(shapes, [jax.ShapeDtypeStruct(array.shape, array.dtype) for array in pages[: cache.updated]]),
         grid_spec=pltpu.PrefetchScalarGridSpec(
             num_scalar_prefetch=2,
             grid=(tiling.cores,),
             in_specs=(HBM, [HBM] * len(pages)),
-            out_specs=[HBM] * len(shapes),
+            out_specs=([HBM] * len(shapes), [HBM] * cache.updated),
+            scratch_shapes=cache.held(tiling),
         ),
+        input_output_aliases={first_page + at: len(shapes) + at for at in range(cache.updated)},
         compiler_params=pltpu.CompilerParams(
             dimension_semantics=("parallel",), vmem_limit_bytes=tiling.vmem_limit_bytes
         ),
@@ -105,7 +117,7 @@ def attend(
         name="paged_attention",
     )(batch, factors, padded, pages)
     out = out[:, : params.q_heads, : params.head_dim].astype(params.dtype)
-    return out, *(array[:, 0, : params.q_heads] for array in lse)
+    return out, *updated, *(array[:, 0, : params.q_heads] for array in lse)
 
 
 def _allocate(
@@ -117,7 +129,7 @@ def _allocate(
         return pltpu.VMEM((tile.query_rows, *array.shape[1:]), array.dtype)
 
     def per_row(width: int) -> Any:
-        return pltpu.VMEM((params.kv_heads, tile.head_rows(params.group), width), jnp.float32)
+        return pltpu.VMEM((tile.parts * params.kv_heads, tile.head_rows(params.group), width), jnp.float32)
 
     statistic = per_row(1 if machine.is_cpu else LANES)
     return _Scratch(
@@ -153,26 +165,33 @@ class _Pass:
 
     def attend_blocks(self) -> None:
         """While one tile is attended the next is fetched, be it of this block, the next or another sequence."""
+        schedule = self.schedule
 
         def attend_block(state: tuple[Block, jax.Array]) -> tuple[Block, jax.Array]:
             block, rows_leaving = state
-            following = self.schedule.after(block)
-            self.group_queries(block)
-            self.fetch_queries(following)
+            following = schedule.after(block)
+
+            def begin(number: Int, _: None) -> None:
+                self.group_queries(schedule.part(block, number), number)
+                self.fetch_queries(schedule.part_after(block, number, following))
 
             def step(index: Int) -> None:
-                choices = (block, index + 1), (following, 0)
-                self.fetch_tile(*jax.tree.map(functools.partial(jnp.where, index + 1 < block.tiles), *choices))
+                self.fetch_tile(*either(index + 1 < block.tiles, (block, index + 1), (following, 0)))
                 self.attend_tile(block, index)
 
-            pl.loop(0, block.tiles)(step)
-            self.await_results(rows_leaving)
-            self.ungroup_results()
-            self.send_results(block.row, block.queries)
-            return following, block.queries
+            def end(number: Int, rows_leaving: jax.Array) -> jax.Array:
+                part = schedule.part(block, number)
+                self.await_results(rows_leaving)
+                self.ungroup_results(number)
+                self.send_results(part.row, part.queries)
+                return part.queries
 
-        first = self.schedule.first()
-        self.fetch_queries(first)
+            schedule.fold_parts(block, begin, None)
+            pl.loop(0, block.tiles)(step)
+            return following, schedule.fold_parts(block, end, rows_leaving)
+
+        first = schedule.first()
+        self.fetch_queries(schedule.part(first, 0))
         self.fetch_tile(first, 0)
         _, rows_leaving = lax.while_loop(lambda state: state[0].queries > 0, attend_block, (first, jnp.int32(0)))
         self.await_results(rows_leaving)
@@ -186,19 +205,24 @@ class _Pass:
         schedule = self.schedule
         slot, span = schedule.slot(block, index), schedule.span(block, index)
         self.cache.wait(self.scratch.kv, slot, self.scratch.kv_semaphores.at[slot], schedule.missing(block, index))
-        edge, inner = (functools.partial(self.attend_heads, block, span, slot, masked) for masked in (True, False))
-        if self.machine.is_cpu:  # where masks cost little, and a second copy of the code a slower build
-            edge()
-        else:
-            lax.cond(schedule.sees_all(block, span), inner, edge)
 
-    def attend_heads(self, block: Block, span: Span, slot: Int, masked: bool) -> None:
+        def attend_part(number: Int, _: None) -> None:
+            part = schedule.part(block, number)
+            attend = functools.partial(self.attend_heads, part, number, span, slot)
+            if self.machine.is_cpu:  # where masks cost little, and a second copy of the code a slower build
+                attend(masked=True)
+            else:
+                lax.cond(schedule.sees_all(part, span), lambda: attend(masked=False), lambda: attend(masked=True))
+
+        schedule.fold_parts(block, attend_part, None, seeing=span)
+
+    def attend_heads(self, part: Block, number: Int, span: Span, slot: Int, masked: bool) -> None:
         params, scratch, window = self.params, self.scratch, self.schedule.window
         # XLA multiplies float32 faster than bfloat16 on a CPU.
         operand = jnp.float32 if self.machine.is_cpu else scratch.queries.dtype
         shape = scratch.grouped.shape[1], self.tile.key_rows
         key = lax.broadcasted_iota(jnp.int32, shape, 1)
-        query = lax.rem(lax.broadcasted_iota(jnp.int32, shape, 0), self.tile.query_rows) + (block.position - span.start)
+        query = lax.rem(lax.broadcasted_iota(jnp.int32, shape, 0), self.tile.query_rows) + (part.position - span.start)
         visible = key <= jnp.minimum(query, span.tokens - 1)
         if window:
             visible &= key > query - window
@@ -206,59 +230,64 @@ class _Pass:
 
         def attend_head(head: Int) -> None:
             keys, values = self.cache.load(scratch.kv, slot, head, live, operand)
-            scores = matmul(scratch.grouped[head].astype(operand), keys, contract=1)
+            place = self.place_of(number, head)
+            scores = matmul(scratch.grouped[place].astype(operand), keys, contract=1)
             scale, cap = self.arrays.factors.scales[0], params.logits_soft_cap
             scores = cap * jnp.tanh(scores * (scale * (1 / cap))) if cap else scores * scale
             if scratch.slopes is not None:
-                scores += across(scratch.slopes[head], scores) * (key - query).astype(jnp.float32)
+                scores += across(scratch.slopes[place], scores) * (key - query).astype(jnp.float32)
             scores = jnp.where(visible, scores, -jnp.inf) if masked else scores
-            scratch.softmax.update(head, scores, values, self.cache.value_axis)
+            scratch.softmax.update(place, scores, values, self.cache.value_axis)
 
         # One head of a decode is too little work to fill a TPU's pipelines.
         pl.loop(0, params.kv_heads, unroll=self.tile.queries == 1 and not self.machine.interpret)(attend_head)
 
-    def rows_of(self, q_head: Int) -> tuple[Int, Any]:
-        """Where a query head lies in the buffers that are grouped by KV head."""
+    def place_of(self, number: Int, kv_head: Int) -> Int:
+        """Where a KV head of a block's part lies in the buffers that are grouped by KV head."""
+        return kv_head if self.tile.parts == 1 else number * self.params.kv_heads + kv_head
+
+    def rows_of(self, number: Int, q_head: Int) -> tuple[Int, Any]:
         group, rows = self.params.group, self.tile.query_rows
-        return lax.div(q_head, group), pl.ds(pl.multiple_of(lax.rem(q_head, group) * rows, rows), rows)
+        place = self.place_of(number, lax.div(q_head, group))
+        return place, pl.ds(pl.multiple_of(lax.rem(q_head, group) * rows, rows), rows)
 
-    def fetch_queries(self, block: Block) -> None:
-        source, target = Rows(self.arrays.queries, block.row), Rows(self.scratch.queries)
-        self.machine.start_copy(source, target, block.queries, self.scratch.query_semaphore)
+    def fetch_queries(self, part: Block) -> None:
+        source, target = Rows(self.arrays.queries, part.row), Rows(self.scratch.queries)
+        self.machine.start_copy(source, target, part.queries, self.scratch.query_semaphore)
 
-    def group_queries(self, block: Block) -> None:
+    def group_queries(self, part: Block, number: Int) -> None:
         scratch, factors = self.scratch, self.arrays.factors
-        self.machine.await_copies(Rows(scratch.queries), block.queries, scratch.query_semaphore)
+        self.machine.await_copies(Rows(scratch.queries), part.queries, scratch.query_semaphore)
         folds, heads = range(scratch.staged.shape[0]), scratch.queries.shape[1]
         for fold in folds:
-            part = scratch.queries[:, :, pl.ds(fold * LANES, LANES)]
-            scratch.staged[fold] = part.astype(jnp.float32).reshape(-1, LANES)
+            channels = scratch.queries[:, :, pl.ds(fold * LANES, LANES)]
+            scratch.staged[fold] = channels.astype(jnp.float32).reshape(-1, LANES)
 
         def quantize_queries() -> None:
             scratch.staged[...] = quantize(scratch.staged[...], factors.scales[2], self.params.cache_dtype)
 
         def move(q_head: Int) -> None:
-            rows = self.rows_of(q_head)
-            parts = [self.machine.load_strided(scratch.staged, fold, q_head, heads) for fold in folds]
-            scratch.grouped[rows] = jnp.hstack(parts)
+            rows = self.rows_of(number, q_head)
+            channels = [self.machine.load_strided(scratch.staged, fold, q_head, heads) for fold in folds]
+            scratch.grouped[rows] = jnp.hstack(channels)
             if scratch.slopes is not None and factors.slopes is not None:
                 scratch.slopes[rows] = jnp.full((self.tile.query_rows, scratch.slopes.shape[2]), factors.slopes[q_head])
 
         pl.when(factors.scales[2] != 0)(quantize_queries)
         pl.loop(0, self.params.q_heads)(move)
-        pl.loop(0, self.params.kv_heads)(scratch.softmax.reset)
+        pl.loop(0, self.params.kv_heads)(lambda head: scratch.softmax.reset(self.place_of(number, head)))
 
-    def ungroup_results(self) -> None:
+    def ungroup_results(self, number: Int) -> None:
         scratch, factors = self.scratch, self.arrays.factors
         folds, heads = range(scratch.staged.shape[0]), scratch.queries.shape[1]
         out, *lse = scratch.results
 
         def move(q_head: Int, logs: list[jax.Array]) -> list[jax.Array]:
             sink = None if factors.sinks is None else factors.sinks[q_head]
-            rows, log = scratch.softmax.finish(self.rows_of(q_head), sink, factors.scales[1])
+            rows, log = scratch.softmax.finish(self.rows_of(number, q_head), sink, factors.scales[1])
             for fold in folds:
-                part = rows[:, fold * LANES : (fold + 1) * LANES]
-                self.machine.store_strided(scratch.staged, fold, q_head, heads, part)
+                channels = rows[:, fold * LANES : (fold + 1) * LANES]
+                self.machine.store_strided(scratch.staged, fold, q_head, heads, channels)
             return [jnp.where(lax.broadcasted_iota(int, of.shape, 1) == q_head, across(log, of), of) for of in logs]
 
         blank = [jnp.zeros((ref.shape[0], ref.shape[2]), jnp.float32) for ref in lse]

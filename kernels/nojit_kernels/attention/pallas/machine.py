@@ -92,6 +92,15 @@ class Machine:
         places = [(row,) if ref.ndim == 4 else (lax.div(row, pack), lax.rem(row, pack)) for row in rows]
         return [as_bits(ref[slot, :, *place]).astype(jnp.uint32) for place in places]
 
+    def store_packed(self, ref: Ref, token: Int, first: Int, rows: list[jax.Array]) -> None:
+        """Into [tokens, words, pack, lanes] from `token` on, whole words of such rows, from each token's `first`."""
+        if not self.interpret:
+            return store_words(ref, token, first, rows)
+        pack = ref.shape[2]
+        for at, row in enumerate(rows):
+            value = lax.bitcast_convert_type(row.astype(unsigned(ref.dtype)), ref.dtype)
+            ref[pl.ds(token, len(row)), lax.div(first + at, pack), at % pack] = value
+
     def load_bits(self, ref: Ref, index: tuple[Any, ...]) -> jax.Array:
         """`ref[index]` as unsigned integers, since a TPU cannot load every float."""
         return as_bits(ref[index]) if self.interpret else jnp.asarray(ref.bitcast(unsigned(ref.dtype))[index])
@@ -129,6 +138,20 @@ def load_words(ref: Ref, slot: Int, first: Int, count: int) -> list[jax.Array]:
     if count < pack:
         loaded >>= (lax.rem(first, pack) * bits).astype(jnp.uint32)
     return [loaded >> row * bits if row else loaded for row in range(count)]
+
+
+def store_words(ref: Ref, token: Int, first: Int, rows: list[jax.Array]) -> None:
+    """`Machine.store_packed` on a TPU, through the view that `load_words` takes."""
+    tokens, words, pack, lanes = ref.shape
+    folds, bits = lanes // LANES, 32 // pack
+    flat = ref.bitcast(jnp.uint32).reshape(tokens * words * folds, LANES)
+    for at in range(0, len(rows), pack):
+        word = rows[at]
+        for above, row in enumerate(rows[at + 1 : at + pack], 1):
+            word = word & (1 << above * bits) - 1 | row << above * bits
+        start = (token * words + lax.div(first + at, pack)) * folds
+        for fold in range(folds):
+            flat[pl.ds(start + fold, len(word), stride=words * folds), :] = word[:, fold * LANES : (fold + 1) * LANES]
 
 
 def _copy_on_cpu(source: Rows, target: Rows, count: Int) -> None:

@@ -17,6 +17,12 @@ T = TypeVar("T")
 LONGEST = 2**30 - 1
 
 
+def either(condition: jax.Array, chosen: T, other: T) -> T:
+    """`jnp.where` for tuples of scalars."""
+    result: T = jax.tree.map(lambda *pair: jnp.where(condition, *pair), chosen, other)
+    return result
+
+
 class Batch(NamedTuple):
     """The index arrays, in scalar memory. `of` bounds them, so that no value in them leads a DMA astray."""
 
@@ -102,12 +108,35 @@ class Schedule:
         return self._block_from(0, self.batch.starts[0])
 
     def after(self, block: Block) -> Block:
-        row = jnp.minimum(block.row + self.core.among * self.tile.queries, self.batch.starts[block.seq + 1])
+        row = jnp.minimum(block.row + self.core.among * self.tile.block_queries, self.batch.starts[block.seq + 1])
         following = self._block_from(block.seq, row)
         shared = jnp.maximum(block.tiles - lax.div(following.kv_start - block.kv_start, self.tile.keys), 0)
         continues = (following.seq == block.seq) & (following.queries > 0)
         kept = jnp.where(continues & (shared <= self.tile.slots), shared, 0)
         return following._replace(kept=kept, slot=self.slot(block, block.tiles - kept))
+
+    def part(self, block: Block, number: Int) -> Block:
+        """A block with only the queries of one of its parts: none, past its last."""
+        if self.tile.parts == 1:
+            return block
+        before = number * self.tile.queries
+        queries = jnp.clip(block.queries - before, 0, self.tile.queries)
+        return block._replace(row=block.row + before, queries=queries, position=block.position + before)
+
+    def part_after(self, block: Block, number: Int, following: Block) -> Block:
+        if self.tile.parts == 1:
+            return following
+        part = self.part(block, number + 1)
+        return either(part.queries > 0, part, self.part(following, 0))
+
+    def fold_parts(self, block: Block, visit: Callable[[Int, T], T], carry: T, seeing: Span | None = None) -> T:
+        """Call `visit(number, carry)` for each part of a block, but for those that end before `seeing` starts."""
+        size = self.tile.queries
+        if self.tile.parts == 1:
+            return visit(0, carry)
+        first = 0 if seeing is None else lax.div(jnp.maximum(seeing.start - block.position, 0), size)
+        result: T = lax.fori_loop(first, lax.div(block.queries + size - 1, size), visit, carry)
+        return result
 
     def slot(self, block: Block, index: Int) -> jax.Array:
         return lax.rem(block.slot + index, self.tile.slots)
@@ -137,7 +166,7 @@ class Schedule:
     def _row_in(self, seq: Int, row: jax.Array) -> jax.Array:
         """Where this core's next block of a sequence starts, once the rows before `row` are done."""
         turn = lax.rem(seq + self.core.number, self.core.among) if self.core.among > 1 else 0
-        return jnp.maximum(row, self.batch.starts[seq] + turn * self.tile.queries)
+        return jnp.maximum(row, self.batch.starts[seq] + turn * self.tile.block_queries)
 
     def _next_served(self, seq: Int, row: jax.Array) -> jax.Array:
         """The first sequence from `seq` on that is this tile's and has a block left for this core."""
@@ -147,6 +176,8 @@ class Schedule:
             held = jnp.minimum(seq, batch.seqs - 1)
             q_len = batch.q_len(held)
             served = (q_len >= tile.shortest) & (q_len <= tile.longest)
+            if tile.contexts:
+                served &= (batch.kv_lens[held] >= tile.contexts.start) & (batch.kv_lens[held] < tile.contexts.stop)
             served &= self._row_in(held, row) < batch.starts[held + 1]
             return jnp.asarray((seq < batch.live[0]) & ~served)
 
@@ -159,7 +190,7 @@ class Schedule:
         seq = self._next_served(seq, row)
         ended, seq = seq >= batch.live[0], jnp.minimum(seq, batch.seqs - 1)
         row, end = self._row_in(seq, row), batch.starts[seq + 1]
-        queries = jnp.where(ended, 0, jnp.minimum(end - row, self.tile.queries))
+        queries = jnp.where(ended, 0, jnp.minimum(end - row, self.tile.block_queries))
         kv_len = jnp.where(ended, 0, batch.kv_lens[seq])
         position, kv_start = kv_len - (end - row), none
         if self.window:

@@ -13,7 +13,7 @@ _LOWEST = float(jnp.finfo(jnp.float32).min)
 
 
 class Softmax(NamedTuple):
-    """Float32 [kv_heads, rows, lanes]. `peak` and `total` repeat one number across a register's lanes."""
+    """Float32 [any, rows, lanes]. `peak` and `total` repeat one number across a register's lanes."""
 
     peak: Ref
     total: Ref

@@ -23,7 +23,9 @@ _PREFILL_TILE_ROWS, _PREFILL_TILE_QUERIES, _PREFILL_TILE_KEYS = 1024, 256, 512
 # A few queries, as in speculative decoding, would leave most of a prefill's tile empty.
 _FEW_QUERIES = 16
 _MAX_SLOTS = 64
-_ANY = 2**31
+# Of the VMEM budget, for the step's new tokens. More would crowd out the ring.
+_HELD_SHARE = 1 / 8
+_ANY = 2**31 - 1
 _CPU_TILE_ROWS, _CPU_TILE_KEYS = 256, 256
 
 
@@ -41,6 +43,14 @@ class Tile:
     longest: int
     # The tiles of keys that VMEM holds. With more than two, a sequence's later blocks find theirs still there.
     slots: int = 2
+    # A block has up to this many times `queries`. Each tile of keys is attended by one part after the other.
+    parts: int = 1
+    # If given, it serves only the sequences with such a `kv_len`.
+    contexts: range | None = None
+
+    @property
+    def block_queries(self) -> int:
+        return self.parts * self.queries
 
     @property
     def query_rows(self) -> int:
@@ -75,6 +85,8 @@ class Tiling:
     tiles: tuple[Tile, ...]
     vmem_limit_bytes: int | None = None
     cores: int = 1
+    # The step's new tokens that stay in VMEM throughout: all of them, or 0.
+    held_tokens: int = 0
 
 
 def query_shape(params: AttentionParams) -> tuple[int, int]:
@@ -89,17 +101,24 @@ def vmem_bytes(params: AttentionParams, tile: Tile, token_bytes: int) -> int:
     rows = tile.head_rows(params.group)
     moved = ITEMSIZES["bfloat16" if params.dtype == "bfloat16" else "float32"]
     staging = tile.query_rows * (heads * lanes * (2 * moved + 4) + 4 * round_up(heads, LANES))
-    state = 4 * params.kv_heads * rows * (2 * lanes + 3 * LANES)
+    statistics = 3 if getattr(params, "alibi", False) else 2
+    state = 4 * tile.parts * params.kv_heads * rows * (2 * lanes + statistics * LANES)
     temporaries = 4 * tile.key_rows * (4 * rows + 4 * lanes)
     return tile.slots * tile.key_rows * token_bytes + staging + state + temporaries
 
 
 def choose_tiling(
-    params: AttentionParams, target: Target, sizes: Mapping[str, int], token_bytes: int, granule: int = 1
+    params: AttentionParams,
+    target: Target,
+    sizes: Mapping[str, int],
+    token_bytes: int,
+    granule: int = 1,
+    can_hold: bool = False,
 ) -> Tiling:
     """The tiles of a bucket, from decodes to prefills, each with a multiple of `granule` keys.
 
-    Raises `SchemaError` if the chip cannot hold the bucket.
+    With `can_hold`, the step's new tokens get room too if it can be spared. Raises `SchemaError` if the chip cannot
+    hold the bucket.
     """
     if target.platform == "cpu":
         queries = round_up(_CPU_TILE_ROWS // params.group, SUBLANES)
@@ -113,25 +132,34 @@ def choose_tiling(
     if limit > chip.vmem_capacity_bytes:
         raise SchemaError("vmem_limit_bytes", f"expected at most the chip's {chip.vmem_capacity_bytes}, found {limit}")
 
-    def fit(tile: Tile) -> Tile:
-        tile = _divide_chunk(_shrink_to_fit(params, tile, token_bytes, granule, limit), overrides)
-        if tile.longest <= tile.queries:
-            return tile
-        room = tile.slots + (limit - vmem_bytes(params, tile, token_bytes)) // (tile.key_rows * token_bytes)
-        useful = pl.cdiv(_keys_fetched(params, sizes, tile.queries, granule), tile.keys) + 1
-        return dataclasses.replace(tile, slots=min(room, useful, _MAX_SLOTS))
+    clipped = _clip(params, sizes, _preferred(params, chip, token_bytes), granule)
+    tiles = [_divide_chunk(_shrink_to_fit(params, tile, token_bytes, granule, limit), overrides) for tile in clipped]
+    # Two cores would have to wait for each other's writes, and need small blocks to share.
+    alone = chip.num_cores == 1
+    spare = limit - max(vmem_bytes(params, tile, token_bytes) for tile in tiles)
+    held = round_up(sizes["tokens"], LANES)
+    held = held if can_hold and alone and held * token_bytes <= min(spare, limit * _HELD_SHARE) else 0
 
-    *tiles, last = map(fit, _clip(params, sizes, _preferred(params, chip, token_bytes), granule))
-    # A context that outgrows the ring is fetched again by each block, so long chunks then take larger blocks.
-    outgrown = last.slots * last.keys < _keys_fetched(params, sizes, last.queries, granule)
-    larger = Tile(min(2 * last.queries, last.longest), last.keys, last.queries + 1, last.longest)
-    possible = last.shortest <= last.queries < last.longest and vmem_bytes(params, larger, token_bytes) <= limit
-    # Two cores need blocks to share.
-    left_open = chip.num_cores == 1 and not (overrides.num_queries_per_block or overrides.chunk_prefill_size)
-    if outgrown and possible and left_open:
-        tiles.append(dataclasses.replace(last, longest=last.queries))
-        last = fit(larger)
-    return Tiling((*tiles, last), limit, chip.num_cores)
+    def room(tile: Tile) -> int:
+        return limit - held * token_bytes - vmem_bytes(params, tile, token_bytes)
+
+    def with_ring(tile: Tile) -> Tile:
+        if tile.longest <= tile.block_queries:
+            return tile
+        useful = pl.cdiv(_keys_fetched(params, sizes, tile.block_queries, granule), tile.keys) + 1
+        slots = tile.slots + room(tile) // (tile.key_rows * token_bytes)
+        return dataclasses.replace(tile, slots=min(slots, useful, _MAX_SLOTS))
+
+    prefill = tiles[-1]
+    tiles = list(map(with_ring, tiles))
+    # Each block fetches again a context that outgrows the ring, so there VMEM is better spent on larger blocks.
+    ring = tiles[-1].slots * prefill.keys
+    part_bytes = room(prefill) - room(dataclasses.replace(prefill, parts=2))
+    parts = min(1 + room(prefill) // part_bytes, pl.cdiv(prefill.longest, prefill.queries))
+    if alone and parts > 1 and ring < _keys_fetched(params, sizes, prefill.queries, granule):
+        tiles[-1] = dataclasses.replace(tiles[-1], contexts=range(ring + 1))
+        tiles.append(with_ring(dataclasses.replace(prefill, parts=parts, contexts=range(ring + 1, _ANY))))
+    return Tiling(tuple(tiles), limit, chip.num_cores, held)
 
 
 def _preferred(params: AttentionParams, chip: pltpu.TpuInfo, token_bytes: int) -> list[Tile]:

@@ -43,14 +43,22 @@ class TokenRows(Cache[AttentionParams]):
         return [pltpu.VMEM(shape, self.machine.buffer_dtype(self.params.cache_dtype))] * (2 * self._folds)
 
     def fetch(self, pages: list[Ref], buffers: list[Ref], slot: Int, semaphore: Ref, batch: Batch, span: Span) -> None:
-        if self._folds > 1:
-            pages = [array.at[:, :, :, pl.ds(fold * LANES, LANES)] for array in pages for fold in range(self._folds)]
-        super().fetch(pages, buffers, slot, semaphore, batch, span)
+        super().fetch(self.folded(pages), buffers, slot, semaphore, batch, span)
+
+    def folded(self, arrays: list[Ref]) -> list[Ref]:
+        """The keys and values as one view for each buffer."""
+        if self._folds == 1:
+            return arrays
+        return [array.at[..., pl.ds(fold * LANES, LANES)] for array in arrays for fold in range(self._folds)]
 
     def load(
         self, buffers: list[Ref], slot: Int, head: Int, live: Live | None, dtype: Any
     ) -> tuple[jax.Array, jax.Array]:
+        keys, values = self.load_packed(buffers, slot, head)
+        return self.operands(keys, values, live, dtype)
+
+    def load_packed(self, buffers: list[Ref], slot: Int, head: Int) -> list[jax.Array]:
+        """A head's keys and values, as `Machine.load_packed` gives them."""
         folds = [self.machine.load_packed(buffer, slot, head, 1)[0] for buffer in buffers]
-        keys, values = jnp.hstack(folds[: self._folds]), jnp.hstack(folds[self._folds :])
         lanes = round_up(self.params.head_dim, LANES)
-        return self.operands(padded_to(keys, lanes), padded_to(values, lanes), live, dtype)
+        return [padded_to(jnp.hstack(half), lanes) for half in (folds[: self._folds], folds[self._folds :])]
