@@ -135,8 +135,9 @@ def test_fp8_scales_apply_once_each(kind, dtype):
 
 
 @pytest.mark.parametrize("kv_dtype", ["float8_e4m3fn", "float8_e5m2"])
+@pytest.mark.parametrize("scale", [1.0, 0.7, 49.0])
 @pytest.mark.parametrize("kind", BACKENDS)
-def test_writes_round_and_clip_as_the_dtype_does(kind, kv_dtype):
+def test_writes_round_and_clip_as_the_dtype_does(kind, kv_dtype, scale):
     """Every fp8 value, the ties between them and their neighbours, and values past the largest."""
     backend = attention(kind, "float32", kv_dtype=kv_dtype, quantize_on_write=True)
     exact = np.arange(128, dtype=np.uint8).view(kv_dtype).astype(np.float32)
@@ -144,5 +145,5 @@ def test_writes_round_and_clip_as_the_dtype_does(kind, kv_dtype):
     ties = (exact[1:] + exact[:-1]) / 2
     sizes = np.concatenate([exact, ties, np.nextafter(ties, 0), np.nextafter(ties, np.inf), [1e9, np.inf, 1e-30]])
     arguments = uniform(backend, [(9, 9, [0])])
-    arguments["values"] = np.resize(np.concatenate([sizes, -sizes]), (9, 1, DIM)).astype(np.float32)
-    backend.check(arguments)
+    arguments["values"] = np.resize(np.concatenate([sizes, -sizes]), (9, 1, DIM)).astype(np.float32) * scale
+    backend.check(arguments | {"v_scale": scale})

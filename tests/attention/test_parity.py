@@ -30,6 +30,8 @@ OPTIONS = {
     "group-24": {"q_heads": 24, "kv_heads": 1, "head_dim": 64, "page_size": 256},
     "e4m3-quantized-here": {**FP8, "q_heads": 6, "kv_heads": 3, "quantize_on_write": True, "q_scale": 0.5},
     "e5m2-float16": {**FP8, "dtype": "float16", "kv_dtype": "float8_e5m2", "kv_heads": 1, "head_dim": 64},
+    "e4m3-cap-256": {**FP8, "q_heads": 2, "kv_heads": 1, "head_dim": 256, "logits_soft_cap": 50.0},
+    "e5m2-cap": {**FP8, "kv_dtype": "float8_e5m2", "kv_heads": 1, "logits_soft_cap": 50.0},
 }
 CASES = [grouped(name, name) for name in OPTIONS]
 PLAIN = [grouped("plain", "plain")]
@@ -78,6 +80,22 @@ def test_scales_of_the_call_replace_the_manifests(kind, case):
     arguments = batch(backend, [1, 20], [50, 20])
     scaled = backend.check(arguments | {"k_scale": 0.004, "v_scale": 3.0, "q_scale": 0.003})
     assert scaled[0].tobytes() != backend.check(arguments)[0].tobytes()
+
+
+@pytest.mark.parametrize("size", [2.0**-40, 2.0**5, 2.0**40])
+@pytest.mark.parametrize("case", [grouped("e5m2-cap", "e5m2-cap")])
+def test_queries_outside_the_range_of_float16(kind, case, size):
+    """sm90 multiplies an fp8 cache in float16. Rows differ in size, one is zero, and the largest reach the cap."""
+    backend = attention(kind, case)
+    arguments = batch(backend, [1, 20], [300, 50])
+    sizes = np.resize([size * 16, size, size * 2.0**-30, 0], (21, 1, 1))
+    backend.check(arguments | {"queries": (arguments["queries"] * sizes).astype("bfloat16"), "k_scale": 1 / size})
+
+
+@pytest.mark.parametrize("case", [grouped("e4m3-quantized-here", "e4m3-quantized-here")])
+def test_scales_whose_product_rounds_to_zero(kind, case):
+    backend = attention(kind, case)
+    backend.check(batch(backend, [1, 20], [50, 20]) | {"k_scale": 2.0**-100, "q_scale": 2.0**-100})
 
 
 @pytest.mark.parametrize("case", PLAIN)

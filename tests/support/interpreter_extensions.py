@@ -1,4 +1,4 @@
-"""What the sparse kernels need and Triton's interpreter lacks."""
+"""What our kernels need and Triton's interpreter lacks."""
 
 import re
 from types import SimpleNamespace
@@ -15,8 +15,12 @@ def extend_interpreter():
     memory = SharedMemory()
 
     def inline_asm(self, asm, constraints, operands, types, is_pure, pack):
-        result = memory.execute(asm, *(operand.data for operand in operands))
-        return SimpleNamespace(get_result=lambda at: interpreter.TensorHandle(result, interpreter.tl.int32))
+        arrays = [operand.data for operand in operands]
+        if asm.startswith("tanh.approx.f32"):
+            result = interpreter.TensorHandle(np.tanh(*arrays), interpreter.tl.float32)
+        else:
+            result = interpreter.TensorHandle(memory.execute(asm, *arrays), interpreter.tl.int32)
+        return SimpleNamespace(get_result=lambda at: result)
 
     interpreter.InterpreterBuilder.create_inline_asm = inline_asm
     interpreter.ReduceOps.generic_reduce = _reduce_by_halves

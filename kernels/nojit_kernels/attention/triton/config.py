@@ -21,6 +21,7 @@ class Config(Schedule):
     kv_heads: int
     head_dim: int
     page_size: int
+    dtype: str
     cache_dtype: str
     softmax_scale: float
     # 0 for none.
@@ -67,6 +68,11 @@ class Config(Schedule):
         return self.wide_rows // self.group
 
     @property
+    def piece_block(self) -> int:
+        """The wide pieces that are planned at once. Tiles of few tokens are many."""
+        return 256 if self.wide_tokens <= 16 else 128
+
+    @property
     def write_heads(self) -> int:
         return min(next_power_of_2(self.slot_heads), 8)
 
@@ -100,6 +106,7 @@ def configure(params: AttentionParams, gpu: Gpu) -> Config:
         kv_heads=params.kv_heads,
         head_dim=params.head_dim,
         page_size=params.page_size,
+        dtype=params.dtype,
         cache_dtype=params.cache_dtype,
         softmax_scale=params.softmax_scale,
         # Far enough below 2^31 that its sum with a position does not overflow.

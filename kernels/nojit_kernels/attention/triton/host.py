@@ -16,6 +16,9 @@ from nojit_kernels.attention.triton.prepare import prepare
 from nojit_kernels.attention.triton.queues import RECORD
 from nojit_kernels.common.triton.launch import Constants
 
+# The last programs start late, where the planners were in their way. Memory is kept busy without them.
+_LATE_PROGRAMS = 4
+
 
 class _Cache(NamedTuple):
     keys: Any
@@ -80,7 +83,7 @@ def _stored(gpu: Gpu, config: Config, array: Any) -> Any:
 def _allocate(gpu: Gpu, config: Config, tokens: Size, seqs: Size) -> tuple[Any, Partials, tuple[Size, ...]]:
     """The queues, the partial results, and the fields of their `Room`."""
     programs = gpu.multiprocessors * config.programs_per_multiprocessor
-    runs = maximum(programs // config.kv_heads, 1) * config.runs_per_program
+    runs = maximum((programs - _LATE_PROGRAMS) // config.kv_heads, 1) * config.runs_per_program
     # Wide tiles of more than a share number fewer than the shares, and their pieces fewer than twice as many.
     wide_shares = cdiv(programs * config.wide_pieces_per_program, config.kv_heads)
     first_wide_record = runs + seqs

@@ -30,7 +30,8 @@ def plan(
     for first_seq in range(config.seq_block, batch.live, config.seq_block):
         more = read_lengths(batch, first_seq + block)
         each_narrow, each_wide = each_narrow + narrow_tiles(more, config), each_wide + _wide_tiles(more, config)
-    narrow, wide = tl.sum(each_narrow), tl.sum(each_wide)
+    # The last sequence has no other to start on.
+    narrow, wide = tl.maximum(tl.sum(each_narrow) - config.start_tiles, 0), tl.sum(each_wide)
 
     run_tiles = run_length(narrow, wide > 0, room, config)
     if planner > 0:

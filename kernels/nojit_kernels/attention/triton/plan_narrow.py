@@ -23,7 +23,7 @@ _MERGE_COST = tl.constexpr(0.05)
 
 @triton.jit
 def narrow_tiles(lengths: Lengths, config: tl.constexpr) -> tl.tensor:
-    """Each sequence's length in the line: its KV tiles, and then the cost of starting on it."""
+    """Each sequence's length in the line: its KV tiles, and then the cost of starting on the next."""
     _, count = kv_tile_range(lengths.kv_len - lengths.q_len, lengths.kv_len, config)
     return tl.where((lengths.q_len > 0) & (lengths.q_len <= config.narrow_tokens), count + config.start_tiles, 0)
 
@@ -93,8 +93,8 @@ def plan_narrow(
         store_pieces(work, room.runs + rank, piece, tiles > 0)
         tiles_after = line
         if batch.live > config.seq_block:
-            tiles_after = tl.max(end)
-        for first in range(0, room.runs, _BLOCK):
+            tiles_after = tl.minimum(tl.max(end), line)
+        for first in range(0, tl.cdiv(line, run_tiles), _BLOCK):
             run = first + tl.arange(0, _BLOCK)
             run_begin = run * run_tiles
             at = count_below(end, run_begin)

@@ -13,7 +13,6 @@ from nojit_kernels.attention.triton.batch import (
 )
 from nojit_kernels.attention.triton.queues import Piece, Room, store_pieces
 
-_BLOCK = tl.constexpr(128)  # pieces that are described and sorted at once; a count of them fits a byte
 # Merging a piece takes as long as attending to so many keys; and a piece of fewer than so many is not worth having.
 _MERGE_KEYS, _LEAST_KEYS = tl.constexpr(128), tl.constexpr(512)
 
@@ -74,7 +73,10 @@ def _describe(
 
 @triton.jit
 def _rank(piece: Piece, exists: tl.tensor, config: tl.constexpr) -> tl.tensor:
-    """Each piece's place, about longest first: a counting sort into eight lengths, whose counts share a word."""
+    """Each piece's place, about longest first: a counting sort into eight lengths, whose counts share a word.
+
+    A count overflows its byte only if it is of all 256 pieces, and then no piece reads the next.
+    """
     tiles = tl.where(exists, tl.maximum(piece.kv_end - piece.kv_begin - 1, 0) // config.kv_tokens, 0)
     shift = (7 - (tiles * (7.99 / (tl.max(tiles) + 0.001))).to(tl.int64)) * 8
     ticket = exists.to(tl.int64) << shift
@@ -96,8 +98,8 @@ def plan_wide(
         slot_counts = tl.where(set_aside > 1, counts, 0)
         ends, first_slots = tl.cumsum(counts, 0), tl.cumsum(slot_counts, 0) - slot_counts
         first_indices, total, new_slots = ends - counts, tl.sum(counts), tl.sum(slot_counts)
-        for first in range(0, total, _BLOCK):
-            place = tl.arange(0, _BLOCK)
+        for first in range(0, total, config.piece_block):
+            place = tl.arange(0, config.piece_block)
             seq = count_below(ends, first + place)
             own = gather_lengths(lengths, seq)
             index, first_slot = first + place - tl.gather(first_indices, seq, 0), slots + tl.gather(first_slots, seq, 0)

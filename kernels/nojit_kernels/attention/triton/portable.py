@@ -72,8 +72,9 @@ def _attend_piece(
         page = load_pages(cache, piece, first_key + config.kv_tokens + key, config)
         products = tl.dot(tile, tl.trans(dequantize(keys, dtype, config)), input_precision=precision)
         distance, lead = rows.offset[:, None] - key[None, :], piece.first_position - first_key
-        scores, factor = score(products, queries.score_scale, slopes, distance, lead, True, dtype == tl.float32, config)
-        weights, decay, peak, total = softmax_step(scores, factor, peak, total)
+        scores, factor = score(products, queries.score_scale, slopes, distance, lead, True, config)
+        weights, decay, peak = softmax_step(scores, tl.max(scores, axis=1), factor, peak)
+        total = total * decay + tl.sum(weights, axis=1)
         values = dequantize(values, dtype, config)
         sums = tl.dot(weights.to(dtype), values, sums * decay[:, None], input_precision=precision)
 

@@ -28,8 +28,15 @@ def _clip(value: tl.tensor, largest: tl.constexpr) -> tl.tensor:
 @triton.jit
 def quantize(value: tl.tensor, scale: tl.tensor, config: tl.constexpr) -> tl.tensor:
     """Divide, clip and cast to what the cache holds."""
-    scaled = tl.div_rn(value.to(tl.float32), scale)
-    if config.cache_dtype == "float8_e4m3fn":
+    if config.capability == 90:
+        # Where float64 is fast. No quotient of two float32 is so near a tie that this would round it the other way.
+        scaled = (value.to(tl.float32).to(tl.float64) * (1.0 / scale.to(tl.float64))).to(tl.float32)
+    else:
+        scaled = tl.div_rn(value.to(tl.float32), scale)
+    if config.fp8 and config.capability >= 90:  # one instruction rounds and clips
+        stored = scaled.to(tl.float8e4nv if config.cache_dtype == "float8_e4m3fn" else tl.float8e5)
+        stored = stored.to(tl.uint8, bitcast=True)
+    elif config.cache_dtype == "float8_e4m3fn":
         stored = _round_to_fp8(_clip(scaled, 448.0), 3, 7, 0x7F)
     elif config.cache_dtype == "float8_e5m2":
         stored = _round_to_fp8(_clip(scaled, 57344.0), 2, 15, 0x7E)

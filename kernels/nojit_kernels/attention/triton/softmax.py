@@ -7,21 +7,32 @@ LOG2_E = tl.constexpr(1.4426950408889634)
 LN_2 = tl.constexpr(0.6931471805599453)
 # The peak of a row that has seen no key. It is finite, so that differences of peaks are never NaN.
 NO_PEAK = tl.constexpr(-1e38)
+# A product of scales may round to 0, which would make a hidden score NaN.
+_LEAST_FACTOR = tl.constexpr(2.0**-126)
 
 
 @triton.jit
-def _tanh(products: tl.tensor, scale: tl.tensor, precise: tl.constexpr) -> tl.tensor:
-    """Of `products * scale`. The hardware's own has 11 good bits, too few for float16."""
-    denominator = tl.exp2(products * (scale * (2.0 * LOG2_E))) + 1.0
-    if precise:
+def _down_rows(scale: tl.tensor) -> tl.tensor:
+    """A scale is one number, or one for each row."""
+    if len(tl.cast(scale, tl.float32).shape) == 1:
+        scale = scale[:, None]
+    return scale
+
+
+@triton.jit
+def _tanh(products: tl.tensor, scale: tl.tensor, config: tl.constexpr) -> tl.tensor:
+    """Of `products * scale`. The hardware's own has 11 good bits: more than bfloat16 has, and too few for float16."""
+    x, denominator = products * scale, tl.exp2(products * (scale * (2.0 * LOG2_E))) + 1.0
+    if config.dtype == "bfloat16":
+        value = tl.inline_asm_elementwise("tanh.approx.f32 $0, $1;", "=f,f", [x], tl.float32, is_pure=True, pack=1)
+    elif config.dtype == "float16" and config.soft_cap <= 256:
+        root = tl.rsqrt(denominator)  # one instruction, where a division is five
+        value = 1.0 - 2.0 * (root * root)
+    else:
         # Near 0 the difference cancels, and the series does not.
-        x = products * scale
         square = x * x
         series = x + x * square * (-1 / 3 + square * (2 / 15 + square * (-17 / 315 + square * (62 / 2835))))
         value = tl.where(square < 0.0625, series, 1.0 - 2.0 / denominator)
-    else:
-        root = tl.rsqrt(denominator)  # one instruction, where a division is five
-        value = 1.0 - 2.0 * (root * root)
     return value
 
 
@@ -33,7 +44,6 @@ def score(
     distance: tl.tensor,
     lead: tl.tensor,
     masked: tl.constexpr,
-    precise: tl.constexpr,
     config: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor]:
     """Scores, and the positive factor that takes them to base 2, which `softmax_step` folds into a subtraction.
@@ -41,7 +51,7 @@ def score(
     A query stands `distance + lead` positions after a key. Only `lead` changes from tile to tile.
     """
     if config.soft_cap > 0:
-        products = _tanh(products, scale / config.soft_cap, precise or config.soft_cap > 256)
+        products = _tanh(products, _down_rows(scale / config.soft_cap), config)
         scale = config.soft_cap
     if config.alibi:
         products = products * scale - slopes[:, None] * (distance + lead).to(tl.float32)
@@ -51,18 +61,16 @@ def score(
         if config.window:
             visible &= distance < config.window - lead
         products = tl.where(visible, products, -float("inf"))
-    return products, scale * LOG2_E
+    return products, tl.maximum(scale * LOG2_E, _LEAST_FACTOR)
 
 
 @triton.jit
 def softmax_step(
-    scores: tl.tensor, factor: tl.tensor, peak: tl.tensor, total: tl.tensor
-) -> tuple[tl.tensor, tl.tensor, tl.tensor, tl.tensor]:
-    """The weights of a tile of scores, the decay of all that came before, and the new peak and total."""
-    new_peak = tl.maximum(peak, tl.max(scores, axis=1) * factor)
-    weights = tl.exp2(scores * factor - new_peak[:, None])
-    decay = tl.exp2(peak - new_peak)
-    return weights, decay, new_peak, total * decay + tl.sum(weights, axis=1)
+    scores: tl.tensor, largest: tl.tensor, factor: tl.tensor, peak: tl.tensor
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """From a tile of scores and each row's `largest`: the weights, the decay of all before them, and the new peak."""
+    new_peak = tl.maximum(peak, largest * factor)
+    return tl.exp2(scores * _down_rows(factor) - new_peak[:, None]), tl.exp2(peak - new_peak), new_peak
 
 
 @triton.jit

@@ -8,7 +8,7 @@ runs while the matrix units work for the other. Over an fp8 cache, a converter s
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
-from nojit_kernels.attention.triton.hopper.channels import open_channels
+from nojit_kernels.attention.triton.hopper.channels import has_small_heads, open_channels
 from nojit_kernels.attention.triton.hopper.consumer import consume
 from nojit_kernels.attention.triton.hopper.converter import convert
 from nojit_kernels.attention.triton.hopper.producer import produce
@@ -41,5 +41,5 @@ def attend_hopper(
                 (produce, (work, channels, queries, cache, config)),
             ],
             [4, 4],
-            [232, 40],
+            [232, 40] if has_small_heads(config.dim_block) else [224, 56],
         )

@@ -73,6 +73,11 @@ def row_layout(rows: int, dim_block: int, vector: int = 8) -> Any:
     return gl.BlockedLayout([rows * across // 128, vector], [32 // across, across], [4, 1], [1, 0])
 
 
+@gluon.constexpr_function
+def mma_layout(columns: int) -> Any:
+    return gl.NVMMADistributedLayout([3, 0], [4, 1], [16, columns, 16])
+
+
 @gluon.jit
 def _barriers(count: gl.constexpr, arrivals: gl.constexpr) -> gl.shared_memory_descriptor:
     barriers = gl.allocate_shared_memory(gl.int64, [count, 1], mbarrier.MBarrierLayout())
@@ -101,8 +106,9 @@ def open_channels(dtype: gl.constexpr, config: gl.constexpr) -> Channels:
         gl.allocate_shared_memory(gl.int32, [2, RECORD], _WORDS),
     )
     if config.fp8:
-        keys = _ring(dtype, [2, tokens, dims], _SWIZZLED, 1, _CONSUMERS)
-        vals = _ring(dtype, [2, tokens, dims], _SWIZZLED, 1, _CONSUMERS)
+        # From fp8, float16 is one instruction away and bfloat16 four.
+        keys = _ring(gl.float16, [2, tokens, dims], _SWIZZLED, 1, _CONSUMERS)
+        vals = _ring(gl.float16, [2, tokens, dims], _SWIZZLED, 1, _CONSUMERS)
         plain: gl.constexpr = gl.SwizzledSharedLayout(16, 1, 1, [1, 0])
         stored_keys = _ring(gl.uint8, [config.stages, tokens, dims], plain, _THREADS, 1)
         stored_vals = _ring(gl.uint8, [config.stages, tokens, dims], plain, _THREADS, 1)

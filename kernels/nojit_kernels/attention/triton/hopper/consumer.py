@@ -1,6 +1,6 @@
 """A warpgroup that attends with 64 rows of each item."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
@@ -14,15 +14,17 @@ from nojit_kernels.attention.triton.hopper.channels import (
     await_item,
     barrier,
     has_small_heads,
+    mma_layout,
     read_piece,
     row_layout,
     tile_range,
 )
 from nojit_kernels.attention.triton.hopper.epilogue import row_numbers, store_sums
+from nojit_kernels.attention.triton.hopper.queries import take_queries
 from nojit_kernels.attention.triton.merge import Partials
 from nojit_kernels.attention.triton.queues import NO_ITEM, Piece
 from nojit_kernels.attention.triton.softmax import NO_PEAK, score, softmax_step
-from nojit_kernels.attention.triton.tiles import Queries, Results, is_seen, load_slopes, name_rows, round_queries
+from nojit_kernels.attention.triton.tiles import Queries, Results, is_seen, load_slopes, name_rows
 
 
 class _Task(NamedTuple):
@@ -44,31 +46,41 @@ class _State(NamedTuple):
     weights: gl.tensor
     decay: gl.tensor
     peak: gl.tensor
-    total: gl.tensor
-
-
-@gluon.constexpr_function
-def _mma_layout(columns: int) -> Any:
-    return gl.NVMMADistributedLayout([3, 0], [4, 1], [16, columns, 16])
+    # [rows, 8]: each thread keeps its own columns' totals, so that the loop needs no shuffles for them.
+    totals: gl.tensor
 
 
 @gluon.jit
 def _start_products(channels: Channels, task: _Task, stage: gl.tensor, config: gl.constexpr) -> gl.tensor:
-    unused = gl.zeros([CONSUMER_ROWS, config.kv_tokens], gl.float32, _mma_layout(config.kv_tokens))
+    unused = gl.zeros([CONSUMER_ROWS, config.kv_tokens], gl.float32, mma_layout(config.kv_tokens))
     keys = channels.keys.tiles.index(stage).permute((1, 0))
     return warpgroup_mma(task.queries, keys, unused, use_acc=False, is_async=True)
 
 
 @gluon.jit
+def _fold(tile: gl.tensor, columns: gl.constexpr) -> gl.tensor:
+    """[rows, n, columns]. With 8 columns or more, the middle axis stays within a thread."""
+    return tile.reshape(CONSUMER_ROWS, tile.shape[1] // columns, columns)
+
+
+@gluon.jit
+def _decayed(tile: gl.tensor, decay: gl.tensor) -> gl.tensor:
+    return tile * gl.convert_layout(decay, gl.SliceLayout(1, tile.type.layout))[:, None]
+
+
+@gluon.jit
 def _weigh(
-    products: gl.tensor, task: _Task, kv_tile: gl.tensor, peak: gl.tensor, total: gl.tensor, masked: gl.constexpr,
+    products: gl.tensor, task: _Task, kv_tile: gl.tensor, peak: gl.tensor, totals: gl.tensor, masked: gl.constexpr,
     config: gl.constexpr,
 ) -> tuple[gl.tensor, gl.tensor, gl.tensor, gl.tensor]:  # fmt: skip
     key = gl.arange(0, config.kv_tokens, gl.SliceLayout(0, products.type.layout))[None, :]
     # Only these two bits of a key differ between threads, so each score is compared with a constant.
     lead = task.piece.first_position - kv_tile * config.kv_tokens + task.offset[:, None] - (key & 6)
-    scores, factor = score(products, task.score_scale, task.slopes, -(key & ~6), lead, masked, False, config)
-    return softmax_step(scores, factor, peak, total)
+    scores, factor = score(products, task.score_scale, task.slopes, -(key & ~6), lead, masked, config)
+    largest = gl.max(gl.max(_fold(scores, 16), axis=1), axis=1)  # four short chains for a row, and not one long one
+    weights, decay, peak = softmax_step(scores, gl.convert_layout(largest, peak.type.layout), factor, peak)
+    added = gl.convert_layout(gl.sum(_fold(weights, 8), axis=1), totals.type.layout, assert_trivial=True)
+    return weights, decay, peak, _decayed(totals, decay) + added
 
 
 @gluon.jit
@@ -103,7 +115,7 @@ def _start_sums(channels: Channels, state: _State, stage: gl.tensor, config: gl.
     pairs = gl.join(state.weights.to(gl.int16), (state.weights >> 16).to(gl.int16))
     weights = pairs.reshape(CONSUMER_ROWS, config.kv_tokens).to(tile.dtype, bitcast=True)
     weights = gl.convert_layout(weights, gl.DotOperandLayout(0, layout, 2), assert_trivial=True)
-    sums = state.sums * gl.convert_layout(state.decay, gl.SliceLayout(1, layout))[:, None]
+    sums = _decayed(state.sums, state.decay)
     return warpgroup_mma(weights, tile.permute((1, 0)) if config.key_pack else tile, sums, is_async=True)
 
 
@@ -118,10 +130,10 @@ def _step(
     pending_sums = _start_sums(channels, state, value_stage, config)
     products = warpgroup_mma_wait(1, deps=[pending_products])
     arrive(channels.keys.freed, key_stage)
-    weights, decay, peak, total = _weigh(products, task, kv_tile, state.peak, state.total, masked, config)
+    weights, decay, peak, totals = _weigh(products, task, kv_tile, state.peak, state.totals, masked, config)
     sums, weights = warpgroup_mma_wait(0, deps=[pending_sums, weights])
     arrive(channels.vals.freed, value_stage)
-    return _State(sums, _pack(weights, task.queries.dtype), decay, peak, total)
+    return _State(sums, _pack(weights, task.queries.dtype), decay, peak, totals)
 
 
 @gluon.jit
@@ -133,9 +145,10 @@ def _attend(channels: Channels, task: _Task, config: gl.constexpr) -> tuple[gl.t
     products = warpgroup_mma_wait(0, deps=[_start_products(channels, task, stage, config)])
     arrive(channels.keys.freed, stage)
     peak = gl.full([CONSUMER_ROWS], NO_PEAK, gl.float32, gl.SliceLayout(1, products.type.layout))
-    weights, decay, peak, total = _weigh(products, task, last, peak, gl.zeros_like(peak), True, config)
-    sums = gl.zeros([CONSUMER_ROWS, config.dim_block], gl.float32, _mma_layout(config.dim_block))
-    state = _State(sums, _pack(weights, task.queries.dtype), decay, peak, total)
+    totals = gl.zeros([CONSUMER_ROWS, 8], gl.float32, mma_layout(8))
+    weights, decay, peak, totals = _weigh(products, task, last, peak, totals, True, config)
+    sums = gl.zeros([CONSUMER_ROWS, config.dim_block], gl.float32, mma_layout(config.dim_block))
+    state = _State(sums, _pack(weights, task.queries.dtype), decay, peak, totals)
 
     # Tiles from `plain_begin` up to `plain_end` are seen whole by every row.
     plain_end = gl.minimum(gl.maximum((piece.first_position + 1) // config.kv_tokens, first), last)
@@ -154,26 +167,7 @@ def _attend(channels: Channels, task: _Task, config: gl.constexpr) -> tuple[gl.t
     stage = _await_values(channels, task, first, config)
     sums = warpgroup_mma_wait(0, deps=[_start_sums(channels, state, stage, config)])
     arrive(channels.vals.freed, stage)
-    return sums, state.peak, state.total
-
-
-@gluon.jit
-def _take_queries(channels: Channels, queries: Queries, consumer: gl.constexpr, config: gl.constexpr) -> gl.tensor:
-    """In registers where there is room, which spares shared memory's bandwidth and frees the tile for the next item."""
-    tile = channels.queries.tiles.index(consumer)
-    if queries.q_scale > 0:
-        layout: gl.constexpr = row_layout(16, config.dim_block)
-        for first in gl.static_range(0, CONSUMER_ROWS, 16):
-            part = tile.slice(first, 16)
-            part.store(round_queries(part.load(layout), queries, config))
-        fence_async_shared()
-        barrier()
-    if has_small_heads(config.dim_block):
-        operand = tile.load(gl.DotOperandLayout(0, _mma_layout(config.kv_tokens), 2))
-        arrive(channels.queries.freed, 0)
-    else:
-        operand = tile
-    return operand
+    return sums, state.peak, gl.sum(state.totals, axis=1)
 
 
 @gluon.jit
@@ -187,9 +181,9 @@ def consume(
         piece, kv_head = read_piece(channels, items), item % config.kv_heads
         first, last = tile_range(piece, config)
         if consumer == 0 or piece.token_count * config.group > CONSUMER_ROWS:
-            rows = name_rows(row_numbers(consumer, _mma_layout(config.kv_tokens)), piece, kv_head, config)
-            operand = _take_queries(channels, queries, consumer, config)
-            task = _Task(piece, operand, queries.score_scale, rows.offset, load_slopes(queries, rows), tiles + last)
+            rows = name_rows(row_numbers(consumer, mma_layout(config.kv_tokens)), piece, kv_head, config)
+            operand, scale = take_queries(channels, queries, consumer, config)
+            task = _Task(piece, operand, scale, rows.offset, load_slopes(queries, rows), tiles + last)
             sums, peak, total = _attend(channels, task, config)
             if not has_small_heads(config.dim_block):
                 arrive(channels.queries.freed, 0)

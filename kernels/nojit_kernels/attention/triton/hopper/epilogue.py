@@ -1,5 +1,7 @@
 """What a consumer does with its sums: write the output, or a partial result and perhaps merge."""
 
+from typing import Any
+
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
@@ -11,6 +13,16 @@ from nojit_kernels.attention.triton.tiles import Results, finish_rows, locate_ro
 # A merge has 64 sums in flight for each thread.
 _MERGE_SUMS = gl.constexpr(64 * 128)
 _NO_ROW = gl.constexpr(1024)
+
+
+@gluon.constexpr_function
+def _output_layout(dims: int) -> Any:
+    """Whole rows go through shared memory. Where there is none to spare, one round of shuffles gives whole sectors."""
+    if has_small_heads(dims):
+        return row_layout(CONSUMER_ROWS.value, dims)
+    registers = [[0, 1], [0, 2], *([0, 1 << bit] for bit in range(4, dims.bit_length() - 1)), [8, 0]]
+    lanes = [[0, 8], [0, 4], [1, 0], [2, 0], [4, 0]]
+    return gl.DistributedLinearLayout(registers, lanes, [[16, 0], [32, 0]], [], [CONSUMER_ROWS.value, dims])
 
 
 @gluon.jit
@@ -48,9 +60,7 @@ def store_sums(
     )
     if piece.splits == 1:
         out = sums * finish_rows(results, piece.first_token, rows, peak, total, config)[:, None]
-        order: gl.constexpr = (
-            row_layout(CONSUMER_ROWS, config.dim_block) if has_small_heads(config.dim_block) else layout
-        )
+        order: gl.constexpr = _output_layout(config.dim_block)
         out_rows = name_rows(row_numbers(consumer, order), piece, kv_head, config)
         out_dim = gl.arange(0, config.dim_block, gl.SliceLayout(0, order))
         pointers, mask = locate_rows(results.out, results.out_stride, piece.first_token, out_rows, out_dim, config)

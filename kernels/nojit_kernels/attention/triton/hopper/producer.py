@@ -35,7 +35,7 @@ def _send_item(
     await_freed(channels.queries, items)
     record = locate_record(work, item, config) + gl.arange(0, RECORD, gl.BlockedLayout([4], [32], [4], [0]))
     async_load(channels.records.index(items & 1), record)
-    layout: gl.constexpr = row_layout(CONSUMER_ROWS, config.dim_block)
+    layout: gl.constexpr = row_layout(CONSUMER_ROWS, 64)  # few rows for each thread, which has few registers
     dim = gl.arange(0, config.dim_block, gl.SliceLayout(0, layout))
     for consumer in range(gl.cdiv(piece.token_count * config.group, CONSUMER_ROWS)):
         row = consumer * CONSUMER_ROWS + gl.arange(0, CONSUMER_ROWS, gl.SliceLayout(1, layout))
