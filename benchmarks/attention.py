@@ -1,8 +1,8 @@
-"""`ragged_paged_attention` beside FlashAttention-3 and the hardware's floor, on one GPU in one run.
+"""An attention op beside FlashAttention-3 and the hardware's floor, on one GPU in one run.
 
     python benchmarks/attention.py BUNDLE [--op NAME]... [--traffic STEPS.jsonl] [--jit] [--json FILE]
 
-FlashAttention-3 comes from vLLM's wheel, which must be importable. Both sides write the cache.
+FlashAttention-3 comes from vLLM's wheel, which must be importable. It writes the cache if our op does.
 """
 
 import argparse
@@ -15,12 +15,10 @@ from typing import Any
 
 import torch
 
-import nojit
 from flash_attention import SPLIT_SETTINGS, FlashAttention
+from nojit import binding
 from nojit.dtypes import ITEMSIZES
-from nojit.index import Index
 from nojit_aot.cuda.jit import bind_jit, current_gpu
-from nojit_aot.spec import OpSpec
 from timing import gpu_us, host_us
 from workloads import STANDARD, Server, Workload, sample_traffic
 
@@ -38,34 +36,32 @@ def measure_ceilings() -> tuple[float, float]:
 
 class Contest:
     def __init__(self, folder: Path, name: str, with_jit: bool, ceilings: tuple[float, float]) -> None:
-        bundle = nojit.load(folder)
-        self.op, self._with_jit, self._ceilings = bundle[name], with_jit, ceilings
-        self._spec = OpSpec.from_entry(name, bundle.target, Index(folder)[bundle.target].ops[name])
-        self._server = Server(self.op)
-        self._rival = FlashAttention(self._server)
+        self.server = Server(folder, name)
+        self.op, self._spec, self._with_jit, self._ceilings = self.server.op, self.server.spec, with_jit, ceilings
+        self._rival = FlashAttention(self.server)
 
     def _jit(self, batch: dict[str, Any]) -> Callable[[], Any]:
-        seqs, pages_per_seq = batch["block_tables"].shape
-        bucket = self.op.bucket(tokens=len(batch["queries"]), seqs=seqs, pages_per_seq=pages_per_seq)
+        sizes = binding.bind(self._spec.signature, batch)
+        bucket = self.op.bucket(**{axis: sizes[axis] for axis in self.op.buckets})
         return bind_jit(self._spec, current_gpu(self._spec, bucket), batch)
 
     def _floor_us(self, workload: Workload) -> float:
         params, tokens = self._spec.params, sum(workload.q_lens)
         token_bytes = 2 * params.kv_heads * params.head_dim * ITEMSIZES[params.cache_dtype]
-        moved = (workload.keys_read(params.sliding_window) + tokens) * token_bytes
+        moved = (workload.keys_read(params.sliding_window) + tokens * ("kv_cache" in self.server.arrays)) * token_bytes
         moved += 2 * tokens * params.q_heads * params.head_dim * ITEMSIZES[params.dtype]
         operations = 4 * workload.scores(params.sliding_window) * params.q_heads * params.head_dim
         return max(moved / self._ceilings[0], operations / self._ceilings[1])
 
     def gpu_times(self, workload: Workload, rounds: int) -> dict[str, float]:
-        batches = self._server.batches(workload)
+        batches = self.server.batches(workload)
         rivals = {"nojit": [functools.partial(self.op, *batch.values()) for batch in batches]}
         rivals |= {f"{n}": [self._rival.bind(workload, batch, n) for batch in batches] for n in SPLIT_SETTINGS}
         if self._with_jit:
             rivals["JIT"] = [self._jit(batch) for batch in batches]
-        theirs = rivals["0"][0]().float()
-        difference = (rivals["nojit"][0]()[0][: len(theirs)] - theirs).norm() / theirs.norm()
-        if not difference < AGREEMENT[self._server.kv_cache.itemsize]:
+        ours, theirs = rivals["nojit"][0](), rivals["0"][0]().float()
+        difference = ((ours[0] if isinstance(ours, tuple) else ours)[: len(theirs)] - theirs).norm() / theirs.norm()
+        if not difference < AGREEMENT[ITEMSIZES[self._spec.params.cache_dtype]]:
             raise SystemExit(f"the outputs differ by {difference:.1e} on {workload}")
         times = gpu_us(rivals, rounds)
         times["FlashAttention-3"] = min(times.pop(f"{n}") for n in SPLIT_SETTINGS)
@@ -73,9 +69,13 @@ class Contest:
 
     def host_times(self) -> dict[str, float]:
         workload = STANDARD["decode 1 x 1k"]
-        first, second = self._server.batches(workload)[:2]
+        first, second = self.server.batches(workload)[:2]
         arrays = tuple(first.values())
-        rivals = {"nojit": lambda: self.op(*arrays), "FlashAttention-3": self._rival.bind(workload, second, 0, False)}
+        rivals = {
+            "nojit": lambda: self.op(*arrays),
+            "FlashAttention-3": self._rival.bind(workload, second, 0, stand_in=True),
+            "without a write": self._rival.attention(workload, second, 0),
+        }
         return host_us(rivals | ({"JIT": self._jit(first)} if self._with_jit else {}))
 
 
@@ -86,11 +86,10 @@ def speedups(rows: list[dict[str, float]], rival: str = "FlashAttention-3") -> s
 
 def report(contest: Contest, options: argparse.Namespace) -> dict[str, Any]:
     print(f"\n{contest.op.name} on {torch.cuda.get_device_name()}, GPU µs")
-    longest = contest.op.buckets["pages_per_seq"][-1] * contest.op.params["page_size"]
     rows = {
         name: contest.gpu_times(workload, options.rounds)
         for name, workload in STANDARD.items()
-        if max(workload.kv_lens) <= longest and sum(workload.q_lens) <= contest.op.buckets["tokens"][-1]
+        if contest.server.serves(workload)
     }
     print(f"{'':28}" + "".join(f"{column:>18}" for column in [*next(iter(rows.values())), "speed-up"]))
     for name, row in rows.items():
@@ -100,12 +99,14 @@ def report(contest: Contest, options: argparse.Namespace) -> dict[str, Any]:
     results: dict[str, Any] = {"workloads": rows}
     if options.traffic:
         workloads = sample_traffic(options.traffic, options.steps, options.seed)
-        results["traffic"] = steps = [contest.gpu_times(workload, 3) for workload in workloads]
+        results["traffic"] = steps = [
+            contest.gpu_times(workload, 3) for workload in workloads if contest.server.serves(workload)
+        ]
         print(f"{len(steps)} steps of traffic: {speedups(steps)}; the floor is at {speedups(steps, 'floor')}")
         if options.jit:
             print(f"  beside the JIT: {speedups(steps, 'JIT')}")
     results["host"] = contest.host_times()
-    print("host µs, FlashAttention-3 without its write:", {name: round(us, 1) for name, us in results["host"].items()})
+    print("host µs:", {name: round(us, 1) for name, us in results["host"].items()})
     return results
 
 

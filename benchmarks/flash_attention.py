@@ -1,7 +1,7 @@
 """FlashAttention-3, from vLLM's wheel, given every advantage.
 
 It gets the live sequences alone and their true longest lengths, a cache in its own layout, and a schedule and a slot
-mapping that are made beforehand and not timed. Its cache write is one scatter kernel, as in vLLM.
+mapping that are made beforehand and not timed. Its cache write is one scatter kernel, as in vLLM. It has no ALiBi.
 """
 
 from collections.abc import Callable
@@ -12,6 +12,7 @@ import triton
 import triton.language as tl
 from vllm.vllm_flash_attn.flash_attn_interface import flash_attn_varlen_func, get_scheduler_metadata
 
+from nojit_kernels.attention.workloads import RAGGED_NAMES
 from workloads import Server, Workload
 
 # 0 lets it choose; vLLM passes 32 under CUDA graphs. The faster one counts.
@@ -29,47 +30,56 @@ def _scatter(keys, values, key_cache, value_cache, slots, width: tl.constexpr, b
 
 class FlashAttention:
     def __init__(self, server: Server) -> None:
-        self._params = params = server.params
-        rows = server.kv_cache.flatten(2, 3)[:, :, : 2 * params["kv_heads"], : params["head_dim"]]
-        self._keys, self._values = rows[:, :, 0::2].contiguous(), rows[:, :, 1::2].contiguous()
+        self._params, (self._keys, self._values) = server.spec.params, server.keys_and_values()
 
-    def bind(self, workload: Workload, batch: dict[str, Any], splits: int, write: bool = True) -> Callable[[], Any]:
+    def writer(self, workload: Workload, batch: dict[str, Any], stand_in: bool = False) -> Callable[[], Any]:
+        """The cache write. On the host ours costs more than vLLM's C++ op, so a native scatter can `stand_in` there."""
+        params, tokens, starts = self._params, sum(workload.q_lens), batch["query_start_loc"]
+        seq = torch.repeat_interleave(starts[: len(workload.q_lens) + 1].diff(), output_size=tokens)
+        position = batch["kv_lens"][seq] - starts[seq + 1] + torch.arange(tokens, device="cuda")
+        pages = batch["block_tables"][seq, position // params.page_size]
+        slots = pages.long() * params.page_size + position % params.page_size
+        new = [batch[name][:tokens].to(self._keys.dtype) for name in ("keys", "values")]
+        if stand_in:
+            cache, rows = self._keys.flatten(0, 1).view(torch.int32), new[0].view(torch.int32)
+            return lambda: cache.index_copy_(0, slots, rows)
+        width = params.kv_heads * params.head_dim
+        return lambda: _scatter[(tokens,)](*new, self._keys, self._values, slots, width, triton.next_power_of_2(width))
+
+    def attention(self, workload: Workload, batch: dict[str, Any], splits: int) -> Callable[[], Any]:
         params, (q_lens, kv_lens) = self._params, workload
-        live, tokens, page_size = len(q_lens), sum(q_lens), params["page_size"]
-        starts, lengths = batch["query_start_loc"][: live + 1], batch["kv_lens"][:live]
-        tables = batch["block_tables"][:live]
-        seq = torch.repeat_interleave(starts.diff(), output_size=tokens)
-        position = lengths[seq] - starts[seq + 1] + torch.arange(tokens, device="cuda")
-        slots = tables[seq, position // page_size].long() * page_size + position % page_size
+        batch = {RAGGED_NAMES.get(name, name): array for name, array in batch.items()}
+        live, lengths = len(q_lens), batch["kv_lens"][: len(q_lens)]
+        starts = torch.tensor([0, *q_lens], device="cuda").cumsum(0, dtype=torch.int32)
         # Over an fp8 cache it takes fp8 queries, and their conversion is not timed either.
-        queries = batch["queries"][:tokens].to(self._keys.dtype)
-        new = [batch[name].to(self._keys.dtype) for name in ("keys", "values")]
-        window = (params["sliding_window"] - 1, 0) if params["sliding_window"] else (-1, -1)
+        queries = batch["queries"][: sum(q_lens)].to(self._keys.dtype)
+        window = (params.sliding_window - 1, 0) if params.sliding_window else (-1, -1)
         schedule = get_scheduler_metadata(
-            live, max(q_lens), max(kv_lens), params["q_heads"], params["kv_heads"], params["head_dim"], lengths,
-            queries.dtype, cu_seqlens_q=starts, page_size=page_size, causal=True, window_size=window,
-            has_softcap=bool(params["logits_soft_cap"]), num_splits=splits,
+            live, max(q_lens), max(kv_lens), params.q_heads, params.kv_heads, params.head_dim, lengths, queries.dtype,
+            cu_seqlens_q=starts, page_size=params.page_size, causal=True, window_size=window,
+            has_softcap=bool(params.logits_soft_cap), num_splits=splits,
         )  # fmt: skip
         options = {
             "max_seqlen_q": max(q_lens),
             "cu_seqlens_q": starts,
             "max_seqlen_k": max(kv_lens),
             "seqused_k": lengths,
-            "softmax_scale": params["softmax_scale"],
+            "softmax_scale": params.softmax_scale,
             "causal": True,
             "window_size": window,
-            "softcap": params["logits_soft_cap"] or 0.0,
-            "block_table": tables,
+            "softcap": params.logits_soft_cap or 0.0,
+            "block_table": batch["block_tables"][:live],
             "scheduler_metadata": schedule,
             "num_splits": splits,
             "fa_version": 3,
-            "s_aux": batch["attention_sink"].to(torch.bfloat16) if params["attention_sink"] else None,
+            "s_aux": batch["attention_sink"].to(torch.bfloat16) if "attention_sink" in batch else None,
         }
-        width = params["kv_heads"] * params["head_dim"]
+        return lambda: flash_attn_varlen_func(queries, self._keys, self._values, **options)
 
-        def call() -> Any:
-            if write:
-                _scatter[(tokens,)](*new, self._keys, self._values, slots, width, triton.next_power_of_2(width))
-            return flash_attn_varlen_func(queries, self._keys, self._values, **options)
-
-        return call
+    def bind(self, workload: Workload, batch: dict[str, Any], splits: int, stand_in: bool = False) -> Callable[[], Any]:
+        """All that our op does with this batch."""
+        attend = self.attention(workload, batch, splits)
+        if "keys" not in batch:
+            return attend
+        write = self.writer(workload, batch, stand_in)
+        return lambda: (write(), attend())[1]

@@ -45,13 +45,13 @@ def build_bundle(folder: Path) -> None:
     build(read_manifest(folder / "layouts.toml"), folder, jobs=os.cpu_count() or 1)
 
 
-def time_head_size(bundle: nojit.Bundle, head_dim: int) -> None:
+def time_head_size(folder: Path, head_dim: int) -> None:
+    bundle, server = nojit.load(folder), Server(folder, f"layouts/ragged-{head_dim}")
     ragged, readonly, paged = (bundle[f"layouts/{name}-{head_dim}"] for name in KERNELS)
-    server = Server(ragged)
     for label, workload in WORKLOADS.items():
         batches = server.batches(workload)
         expected = [ragged(**batch)[0] for batch in batches][0]  # noqa: RUF015 (all must write before the copies)
-        keys, values = (server.kv_cache[..., part, :head_dim].contiguous() for part in (0, 1))
+        keys, values = server.keys_and_values()
         rivals: dict[str, list[Callable[[], Any]]] = {"ragged": [functools.partial(ragged, **b) for b in batches]}
         rivals["readonly"] = [
             functools.partial(
@@ -85,9 +85,8 @@ def main() -> None:
     if not (options.folder / "index.json").exists():
         build_bundle(options.folder)
     if not options.build_only:
-        bundle = nojit.load(options.folder)
         for head_dim in HEAD_DIMS:
-            time_head_size(bundle, head_dim)
+            time_head_size(options.folder, head_dim)
 
 
 if __name__ == "__main__":

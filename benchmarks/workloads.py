@@ -4,11 +4,11 @@ import random
 from pathlib import Path
 from typing import Any
 
-from nojit import LoadedOp
-from nojit.schema import decode
+import nojit
+from nojit.index import Index
+from nojit_aot.spec import OpSpec
 from nojit_aot.traffic import read_steps
-from nojit_kernels.attention.params import RaggedParams
-from nojit_kernels.attention.tuning import PagedCache, Workload, decodes
+from nojit_kernels.attention.workloads import PagedCache, Workload, decodes
 
 STANDARD = {
     "decode 1 x 1k": decodes(1, 1024),
@@ -29,11 +29,35 @@ def sample_traffic(path: Path, count: int, seed: int) -> list[Workload]:
 
 
 class Server(PagedCache):
-    """Its tables are as large as the op's largest bucket."""
+    """An attention op of a bundle, with tables as large as its largest bucket."""
 
-    def __init__(self, op: LoadedOp) -> None:
-        super().__init__(decode(RaggedParams, dict(op.params)))
-        self.params, self._largest = op.params, {axis: bounds[-1] for axis, bounds in op.buckets.items()}
+    def __init__(self, folder: Path, name: str) -> None:
+        bundle = nojit.load(folder)
+        self.op, self.spec = (
+            bundle[name],
+            OpSpec.from_entry(name, bundle.target, Index(folder)[bundle.target].ops[name]),
+        )
+        super().__init__(self.spec.params, self.spec.signature)
+        self._largest = {axis: bounds[-1] for axis, bounds in self.op.buckets.items()}
+
+    def serves(self, workload: Workload) -> bool:
+        longest, seqs = self._largest["pages_per_seq"] * self.spec.params.page_size, self._largest["seqs"]
+        fits = (
+            sum(workload.q_lens) <= self._largest["tokens"] if "tokens" in self._largest else max(workload.q_lens) == 1
+        )
+        return fits and len(workload.q_lens) <= seqs and max(workload.kv_lens) <= longest
+
+    def keys_and_values(self) -> tuple[Any, Any]:
+        """Copies of the cache, as [pages, page_size, kv_heads, head_dim]."""
+        params, arrays = self.spec.params, self.arrays
+        if "kv_cache" in arrays:
+            rows = arrays["kv_cache"].flatten(2, 3)[:, :, : 2 * params.kv_heads, : params.head_dim]
+            keys, values = rows[:, :, 0::2], rows[:, :, 1::2]
+        elif "k_cache" in arrays:
+            keys, values = arrays["k_cache"].permute(0, 3, 1, 2, 4).flatten(3), arrays["v_cache"].permute(0, 3, 1, 2)
+        else:
+            keys, values = arrays["k_pages"], arrays["v_pages"]
+        return keys.contiguous(), values.contiguous()
 
     def batches(self, workload: Workload) -> list[dict[str, Any]]:
         return self.argument_sets(workload, self._largest)

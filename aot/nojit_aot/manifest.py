@@ -44,8 +44,8 @@ class _Layer:
     shards: int | None
 
 
-def read_manifests(paths: Iterable[Path], targets: Sequence[Target] = ()) -> list[OpSpec]:
-    """The ops of files and of folders of files. `targets`, if any, replace the manifests' own."""
+def find_manifests(paths: Iterable[Path]) -> list[Path]:
+    """Each of `paths` is a manifest or a folder of them."""
     files: dict[str, Path] = {}
     for path in paths:
         found = sorted(path.glob("[!.]*.[tT][oO][mM][lL]")) if path.is_dir() else [path]
@@ -54,7 +54,12 @@ def read_manifests(paths: Iterable[Path], targets: Sequence[Target] = ()) -> lis
         for file in found:
             if (other := files.setdefault(_composed(file.stem), file)).resolve() != file.resolve():
                 raise ManifestError(f"{file}: its ops would have the names of those in {other}; rename one")
-    return [spec for _, file in sorted(files.items()) for spec in read_manifest(file, targets)]
+    return [file for _, file in sorted(files.items())]
+
+
+def read_manifests(paths: Iterable[Path], targets: Sequence[Target] = ()) -> list[OpSpec]:
+    """`targets`, if any, replace the manifests' own."""
+    return [spec for file in find_manifests(paths) for spec in read_manifest(file, targets)]
 
 
 def read_manifest(path: Path, targets: Sequence[Target] = ()) -> list[OpSpec]:

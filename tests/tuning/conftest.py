@@ -36,7 +36,7 @@ class Project:
     def tune(self, script=TIMES, **options):
         self.script(script)
         options = {"cache": self.cache, "bench": "tuning.scripted:Bench"} | options
-        return search.tune(self.manifest, parse_target("cuda:sm90"), **options)
+        return search.tune([self.root], parse_target("cuda:sm90"), **options)
 
     def asked(self, stage):
         return [line for line in self._script.with_suffix(".log").read_text().splitlines() if line.startswith(stage)]

@@ -18,7 +18,7 @@ from nojit_aot.traffic import Step
 from nojit_aot.tuning import bench, timing
 from nojit_aot.tuning.batches import batches_of
 from nojit_aot.tuning.programs import Programs
-from nojit_kernels.attention import tuning
+from nojit_kernels.attention import workloads
 from support.bundles import gpu_target, write_spec
 from support.fake_gpu import FakeDriver, on_gpu
 
@@ -64,8 +64,8 @@ def test_the_jit_gets_the_buckets_tuning(project, monkeypatch):
     assert [jit.current_gpu(spec, {"rows": rows}).tuning for rows in (16, 64)] == [{"warps": 2}, {}]
 
 
-def attention(folder, buckets, **keys):
-    return write_spec(folder, "cuda:sm90", "ragged_paged_attention", buckets, **KEYS | keys)
+def attention(folder, buckets, kernel="ragged_paged_attention", **keys):
+    return write_spec(folder, "cuda:sm90", kernel, buckets, **KEYS | keys)
 
 
 def assert_valid(spec, bucket, tensors):
@@ -80,10 +80,12 @@ def assert_valid(spec, bucket, tensors):
     [
         ({"tokens": [1, 5, 12, 300], "seqs": [1, 3, 40], "pages_per_seq": [1, 200]}, {"attention_sink": True}),
         ({"tokens": [16, 9000], "seqs": [8], "pages_per_seq": [512]}, {"kv_dtype": "float8_e5m2", "sliding_window": 9}),
+        ({"tokens": [5, 300], "seqs": [40], "pages_per_seq": [200]}, {"kernel": "ragged_paged_attention_readonly"}),
+        ({"seqs": [1, 3, 40], "pages_per_seq": [200]}, {"kernel": "paged_attention", "alibi": True}),
     ],
 )
 def test_attentions_batches_are_valid_and_fit_their_bucket(tmp_path, monkeypatch, buckets, keys):
-    monkeypatch.setattr(tuning, "CACHE_BYTES", 1 << 20)
+    monkeypatch.setattr(workloads, "CACHE_BYTES", 1 << 20)
     monkeypatch.setattr(timing, "MOST_INPUT_SETS", 2)
     spec, seen = attention(tmp_path, buckets, **keys), set()
     for variant in spec.variants():
@@ -107,6 +109,13 @@ def test_attention_is_timed_on_decodes_prefills_and_mixes_or_on_a_log(tmp_path):
     assert timed(16, 256, log * 3) == ["1 x 1 of 7 + 1 x 1 of 9", "1 x 3 of 5"]
     assert timed(16, 2, log * 3) == ["1 x 3 of 5", *timed(16, 2, [])]
     assert timed(64, 256, log) == own
+
+
+def test_classic_attention_is_timed_on_decodes_alone(tmp_path):
+    spec = attention(tmp_path, {"seqs": [2, 8], "pages_per_seq": [1024]}, "paged_attention")
+    log = [Step([1, 1, 1], [7, 7, 7]), Step([1, 1, 3], [5, 5, 5])]
+    timed = batches_of(spec, {"seqs": 8, "pages_per_seq": 1024}, log).timed
+    assert list(timed) == ["3 x 1 of 7", "8 x 1 of 1536", "3 x 1 of 4096"]
 
 
 @pytest.mark.gpu

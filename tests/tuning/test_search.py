@@ -32,6 +32,16 @@ def test_each_bucket_gets_its_winners_combined(tuned_once):
     assert sum('"rows=' in line and '"stamp"' in line for line in tuned_once.file.read_text().splitlines()) == 3
 
 
+def test_each_manifest_of_a_folder_gets_its_own_file(project):
+    other = project.manifest.read_text().replace("double", "twice").replace("16, 64, ", "")
+    (project.root / "other.toml").write_text(other)
+    project.tune()
+    assert kept(project) == BEST
+    assert read_tunings(project.file)["cuda:sm90"].keys() == {"double"}
+    (ops,) = read_tunings(project.root / "other.tunings.json").values()
+    assert {op: list(entries) for op, entries in ops.items()} == {"twice": ["rows=128"]}
+
+
 def test_a_candidate_that_does_not_compile_is_skipped_with_its_reason(tuned_once):
     assert all(bucket.skipped.keys() == {"block=3"} for bucket in tuned_once.buckets)
     assert "power of 2" in tuned_once.buckets[0].skipped["block=3"]

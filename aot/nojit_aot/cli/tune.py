@@ -15,31 +15,34 @@ from nojit_aot.errors import LogError, TuningError
 from nojit_aot.targets import CUDA_ARCHS, Target
 from nojit_aot.traffic import Step, read_steps
 from nojit_aot.tuning import search
-from nojit_aot.tuning.file import spell, tunings_path
+from nojit_aot.tuning.file import spell
 
 _MOST_STEPS = 4096
 _LONGEST_REASON = 300
 
 
 @click.command()
-@click.argument("manifest", type=click.Path(dir_okay=False, path_type=Path))
+@click.argument("manifests", metavar="MANIFEST_OR_DIR...", nargs=-1, required=True, type=click.Path(path_type=Path))
 @click.option("--traffic", metavar="LOG", type=click.Path(dir_okay=False, path_type=Path), help="Time its steps.")
 @click.option("--budget", metavar="SECONDS", type=click.FloatRange(0, 1e6), help="Stop then; another run goes on.")
 @click.option("--jobs", type=click.IntRange(1), help="Compiles to run at once.  [default: one for each core]")
 @cache_option
-def tune(manifest: Path, traffic: Path | None, budget: float | None, jobs: int | None, location: str) -> None:
-    """Find each bucket's fastest schedule on this GPU. It is recorded beside the manifest, for builds to use."""
+def tune(
+    manifests: tuple[Path, ...], traffic: Path | None, budget: float | None, jobs: int | None, location: str
+) -> None:
+    """Find each bucket's fastest schedule on this GPU. It is recorded beside its manifest, for builds to use."""
     started = time.monotonic()
     steps, target = _sample(traffic) if traffic else [], _own_target()
     with display() as report:
         buckets = search.tune(
-            manifest, target, steps=steps, budget=budget, jobs=jobs or cores(), cache=location, progress=report
+            manifests, target, steps=steps, budget=budget, jobs=jobs or cores(), cache=location, progress=report
         )
     for line in _summary(buckets, bool(steps)):
         click.echo(line)
     finished, failed = sum(each.finished for each in buckets), sum(bool(each.failure) for each in buckets)
-    path, seconds = click.format_filename(tunings_path(manifest)), time.monotonic() - started
-    click.echo(f"{finished} of {len(buckets)} buckets are tuned for {target} in {path}, after {seconds:.1f} s.")
+    paths = ", ".join(dict.fromkeys(click.format_filename(bucket.path) for bucket in buckets))
+    seconds = time.monotonic() - started
+    click.echo(f"{finished} of {len(buckets)} buckets are tuned for {target} in {paths}, after {seconds:.1f} s.")
     if finished + failed < len(buckets):
         click.echo("The budget is spent; run it again to go on.")
     if failed:

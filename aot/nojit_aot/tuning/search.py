@@ -16,7 +16,7 @@ from typing import Any, NamedTuple, TypeVar
 
 from nojit_aot.cache.inputs import digest_of
 from nojit_aot.errors import TuningError
-from nojit_aot.manifest import parse_manifest, read_manifest_text
+from nojit_aot.manifest import find_manifests, parse_manifest, read_manifest_text
 from nojit_aot.runner import Progress
 from nojit_aot.spec import OpSpec
 from nojit_aot.targets import Target
@@ -39,6 +39,8 @@ class Bucket:
 
     spec: OpSpec
     bounds: dict[str, int]
+    # The file of its manifest's tunings.
+    path: Path
     # Only if it holds for the op as it is now.
     entry: Entry | None = None
     failure: str | None = None
@@ -58,7 +60,7 @@ class _Field(NamedTuple):
 
 
 def tune(
-    manifest: Path,
+    manifests: Sequence[Path],
     target: Target,
     *,
     steps: Sequence[Step] = (),
@@ -68,20 +70,25 @@ def tune(
     progress: Progress = lambda label, done, known: None,
     bench: str = BENCH,
 ) -> list[Bucket]:
-    """Goes on from the file beside the manifest, for at most `budget` seconds."""
-    deadline, path = Deadline(budget), tunings_path(manifest)
-    specs = [spec for spec in parse_manifest(manifest, read_manifest_text(manifest), [target]) if spec.op.tuner]
-    if not specs:
-        raise TuningError(f"{manifest}: none of its ops has knobs to tune; an op names them in its `tuner`")
-    buckets = [Bucket(spec, variant.bucket) for spec in specs for variant in spec.variants()]
-    read_tunings(path)  # a file that we could not write back is refused before any work
+    """Goes on from the file beside each manifest, for at most `budget` seconds."""
+    deadline = Deadline(budget)
+    buckets = [bucket for manifest in find_manifests(manifests) for bucket in _buckets_of(manifest, target)]
+    if not buckets:
+        named = ", ".join(map(str, manifests))
+        raise TuningError(f"{named}: none of its ops has knobs to tune; an op names them in its `tuner`")
     with (
         contextlib.closing(IsolatedBench(steps, deadline, bench)) as isolated,
         contextlib.closing(Programs(jobs, cache)) as programs,
         contextlib.suppress(OutOfTime),
     ):
-        _Search(buckets, path, steps, programs, isolated, deadline, progress).run()
+        _Search(buckets, steps, programs, isolated, deadline, progress).run()
     return buckets
+
+
+def _buckets_of(manifest: Path, target: Target) -> list[Bucket]:
+    specs, path = parse_manifest(manifest, read_manifest_text(manifest), [target]), tunings_path(manifest)
+    read_tunings(path)  # a file that we could not write back is refused before any work
+    return [Bucket(spec, variant.bucket, path) for spec in specs if spec.op.tuner for variant in spec.variants()]
 
 
 def single_changes(knobs: dict[str, tuple[int, ...]]) -> list[Knobs]:
@@ -98,14 +105,13 @@ class _Search:
     def __init__(
         self,
         buckets: list[Bucket],
-        path: Path,
         steps: Sequence[Step],
         programs: Programs,
         bench: IsolatedBench,
         deadline: Deadline,
         progress: Progress,
     ) -> None:
-        self._buckets, self._path, self._programs, self._bench = buckets, path, programs, bench
+        self._buckets, self._programs, self._bench = buckets, programs, bench
         self._deadline, self._progress, self._contests = deadline, progress, Contests(bench)
         self._target, self._traffic = str(buckets[0].spec.target), digest_of(steps)[:12] if steps else None
         self._defaults: dict[Bucket, Survey] = {}
@@ -114,7 +120,8 @@ class _Search:
     def run(self) -> None:
         self._report("tracing the defaults")
         self._survey()
-        self._save()
+        for path in {bucket.path for bucket in self._buckets}:
+            self._save(path)
         for bucket in self._defaults:
             if not bucket.finished:
                 self._enter(bucket)
@@ -129,9 +136,9 @@ class _Search:
 
     def _survey(self) -> None:
         """Traces each bucket's default, and takes up the entries that still hold."""
-        recorded = read_tunings(self._path).get(self._target, {})
         tracing = []
         for bucket in self._buckets:
+            recorded = read_tunings(bucket.path).get(self._target, {})
             entry = recorded.get(bucket.spec.short_name, {}).get(spell(bucket.bounds))
             survey = functools.partial(self._programs.survey, bucket.spec, bucket.bounds)
             tracing.append((bucket, entry, survey({}), survey(entry.knobs if entry else {})))
@@ -194,23 +201,23 @@ class _Search:
         times = round(default_us, 2), round(default_us / speedup, 2)
         untried = () if is_final else finalists([knobs[at] for at in ranked])
         bucket.entry = Entry(kept, *times, self._gpu, stamp, self._traffic_of(bucket), untried)
-        self._save()
+        self._save(bucket.path)
         if untried:
             self._enter(bucket)
         winners = ", ".join(f"{spell(knobs[at])} {speedups[at]:.3f}x" for at in ranked)
         self._report(f"{_label(bucket)}: {'final' if is_final else 'heats'}: {winners or 'the default stands'}")
 
-    def _save(self) -> None:
+    def _save(self, path: Path) -> None:
         """Other targets are left alone. Of ours, an entry stays until it is replaced or its bucket is gone."""
-        tunings = read_tunings(self._path)
+        tunings = read_tunings(path)
         before = tunings.get(self._target, {})
         ours: dict[str, dict[str, Entry]] = {}
         for bucket in self._buckets:
             op, name = bucket.spec.short_name, spell(bucket.bounds)
-            if entry := bucket.entry or before.get(op, {}).get(name):
+            if bucket.path == path and (entry := bucket.entry or before.get(op, {}).get(name)):
                 ours.setdefault(op, {})[name] = entry
         if ours != before:
-            write_tunings(self._path, tunings | {self._target: ours})
+            write_tunings(path, tunings | {self._target: ours})
 
     def _traffic_of(self, bucket: Bucket) -> str | None:
         """Only an op that makes its own batches can follow a log."""
@@ -228,4 +235,4 @@ class _Search:
 
 
 def _label(bucket: Bucket) -> str:
-    return f"{bucket.spec.short_name} {spell(bucket.bounds)}"
+    return f"{bucket.spec.name} {spell(bucket.bounds)}"

@@ -5,6 +5,7 @@ from nojit_kernels.attention import arrays, reference
 from nojit_kernels.attention.batches import paged_example
 from nojit_kernels.attention.pallas import fits_tpu
 from nojit_kernels.attention.params import PagedParams
+from nojit_kernels.attention.triton import TUNER
 
 
 def signature(params: PagedParams) -> Signature:
@@ -36,4 +37,5 @@ OP = Op(
     cuda="nojit_kernels.attention.triton.host:paged_attention",
     xla="nojit_kernels.attention.pallas.paged:paged_attention",
     check=fits_tpu("nojit_kernels.attention.pallas.paged:tiling_for"),
+    tuner=TUNER,
 )

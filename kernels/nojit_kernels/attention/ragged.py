@@ -1,10 +1,11 @@
 """`ragged_paged_attention`: write the new keys and values into the paged cache, then attend."""
 
-from nojit_aot import Array, Op, Rule, Signature, Tuner, element, symbols
+from nojit_aot import Array, Op, Rule, Signature, element, symbols
 from nojit_kernels.attention import arrays, reference
 from nojit_kernels.attention.batches import ragged_example
 from nojit_kernels.attention.pallas import fits_tpu
 from nojit_kernels.attention.params import RaggedParams
+from nojit_kernels.attention.triton import TUNER
 
 
 def signature(params: RaggedParams) -> Signature:
@@ -47,7 +48,5 @@ OP = Op(
     cuda="nojit_kernels.attention.triton.host:ragged_paged_attention",
     xla="nojit_kernels.attention.pallas.ragged:ragged_paged_attention",
     check=fits_tpu("nojit_kernels.attention.pallas.ragged:tiling_for"),
-    tuner=Tuner(
-        knobs="nojit_kernels.attention.triton.schedule:knobs", batches="nojit_kernels.attention.tuning:batches"
-    ),
+    tuner=TUNER,
 )

@@ -5,6 +5,7 @@ from nojit_kernels.attention import arrays, reference
 from nojit_kernels.attention.batches import readonly_example
 from nojit_kernels.attention.pallas import fits_tpu
 from nojit_kernels.attention.params import ReadonlyParams
+from nojit_kernels.attention.triton import TUNER
 
 
 def signature(params: ReadonlyParams) -> Signature:
@@ -42,4 +43,5 @@ OP = Op(
     cuda="nojit_kernels.attention.triton.host:ragged_paged_attention_readonly",
     xla="nojit_kernels.attention.pallas.readonly:ragged_paged_attention_readonly",
     check=fits_tpu("nojit_kernels.attention.pallas.readonly:tiling_for"),
+    tuner=TUNER,
 )

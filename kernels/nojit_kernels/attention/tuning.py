@@ -1,118 +1,62 @@
-"""Attention batches on the GPU, shaped as a server passes them, and those that `nojit tune` uses for a bucket."""
+"""The batches on which `nojit tune` checks and times a bucket of an attention op."""
 
 import functools
 import itertools
 import math
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
-import torch
 
 from nojit_aot.traffic import Step
 from nojit_aot.tuning.batches import Arguments, Batches
-from nojit_aot.tuning.timing import input_sets
-from nojit_kernels.attention.batches import ragged_batch
-from nojit_kernels.attention.params import RaggedParams
-from nojit_kernels.attention.ragged import signature
+from nojit_kernels.attention import paged, ragged, readonly
+from nojit_kernels.attention.batches import paged_batch, ragged_batch, readonly_batch
+from nojit_kernels.attention.params import AttentionParams, PagedParams, RaggedParams, ReadonlyParams
+from nojit_kernels.attention.workloads import PagedCache, Workload, decodes
 
-# A server pads small batches to a size for which it has captured a graph.
-GRAPH_TOKEN_STEP, LARGEST_GRAPH = 8, 512
-CACHE_BYTES = 2 << 30
 # Of a log, for each bucket.
 _STEPS_TIMED = 5
 # Longer prefills behave alike, and only take longer to time.
 _LONGEST_PREFILL = 8192
 _CHECKED_TOKENS = 160
 
-
-class Workload(NamedTuple):
-    q_lens: list[int]
-    kv_lens: list[int]
-
-    def keys_read(self, window: int | None) -> int:
-        return sum(min(kv, q + (window or kv) - 1) for q, kv in zip(self.q_lens, self.kv_lens, strict=True))
-
-    def scores(self, window: int | None) -> int:
-        """Query-key pairs that are not masked."""
-        pairs = zip(self.q_lens, self.kv_lens, strict=True)
-        return sum(min(seen, window or seen) for q, kv in pairs for seen in range(kv - q + 1, kv + 1))
+# Each op's signature, and its arguments for some lengths.
+_OPS: dict[type, tuple[Any, Any]] = {
+    RaggedParams: (ragged.signature, ragged_batch),
+    ReadonlyParams: (readonly.signature, readonly_batch),
+    PagedParams: (paged.signature, lambda params, q_lens, kv_lens, rng: paged_batch(params, kv_lens, rng)),
+}
 
 
-def decodes(count: int, kv_len: int) -> Workload:
-    return Workload([1] * count, [kv_len] * count)
+@functools.lru_cache(maxsize=2)
+def _cache_of(params: AttentionParams, device: str) -> PagedCache:
+    return PagedCache(params, _OPS[type(params)][0](params), device)
 
 
-class PagedCache:
-    """One op's cache, full of random values, and batches whose pages lie all over it."""
-
-    def __init__(self, params: RaggedParams, device: str = "cuda") -> None:
-        self._params, self._device = params, device
-        self._arrays: dict[str, Any] = {array.name: array for array in signature(params).inputs}
-        cache = self._arrays["kv_cache"]
-        self._page_bytes = math.prod(cache.shape[1:]) * getattr(torch, cache.dtype).itemsize
-        self.kv_cache = self._normal("kv_cache", max(CACHE_BYTES // self._page_bytes, 1))
-        self.kv_cache[..., params.head_dim :] = 0
-
-    def argument_sets(self, workload: Workload, bucket: Mapping[str, int]) -> list[Arguments]:
-        """Enough, on pages of their own, that none is in L2 when its turn comes again. Tables fill the bucket."""
-        (q_lens, kv_lens), page_size = workload, self._params.page_size
-        live, tokens = len(q_lens), sum(q_lens)
-        if tokens < min(LARGEST_GRAPH, bucket["tokens"]):
-            tokens = min(tokens + -tokens % GRAPH_TOKEN_STEP, bucket["tokens"])
-        lengths = self._padded(kv_lens, bucket["seqs"])
-        in_use = torch.arange(bucket["pages_per_seq"], device=self._device) * page_size < lengths[:, None]
-        read_bytes = workload.keys_read(self._params.sliding_window) * self._page_bytes / page_size
-        leading = next((seq for seq, q_len in enumerate(q_lens) if q_len > 1), live)
-        shared = {
-            "kv_cache": self.kv_cache,
-            "kv_lens": lengths,
-            "query_start_loc": self._padded([0, *itertools.accumulate(q_lens)], bucket["seqs"] + 1),
-            "distribution": self._padded([leading, leading, live], 3),
-        }
-        if "attention_sink" in self._arrays:
-            shared["attention_sink"] = self._normal("attention_sink")
-        sets = []
-        for own in self._page_ids(input_sets(read_bytes), int(in_use.sum())):
-            batch = shared | {name: self._normal(name, tokens) for name in ("queries", "keys", "values")}
-            batch["block_tables"] = torch.zeros_like(in_use, dtype=torch.int32).masked_scatter_(in_use, own)
-            sets.append({name: batch[name] for name in self._arrays})
-        return sets
-
-    def _page_ids(self, count: int, pages: int) -> torch.Tensor:
-        """[up to count, pages]. A batch that is larger than the cache uses some pages twice."""
-        total = len(self.kv_cache)
-        count = max(min(count, total // pages), 1)
-        ids = torch.randperm(max(total, pages), dtype=torch.int32, device=self._device) % total
-        return ids[: count * pages].view(count, pages)
-
-    def _normal(self, name: str, *rows: int) -> torch.Tensor:
-        array = self._arrays[name]
-        shape = (*rows, *array.shape[len(rows) :])
-        return torch.randn(shape, dtype=torch.bfloat16, device=self._device).to(getattr(torch, array.dtype))
-
-    def _padded(self, entries: list[int], length: int) -> torch.Tensor:
-        return torch.tensor(entries + [0] * (length - len(entries)), dtype=torch.int32, device=self._device)
-
-
-_cache_of = functools.lru_cache(maxsize=2)(PagedCache)
-
-
-def batches(params: RaggedParams, sizes: Mapping[str, range], steps: Sequence[Step]) -> Batches:
-    """Servers pad their tables, so a bucket gets batches of few and short sequences too. Only `tokens` has a floor."""
+def batches(params: AttentionParams, sizes: Mapping[str, range], steps: Sequence[Step]) -> Batches:
+    """Servers pad their tables, so a bucket also gets few and short sequences. Only tokens have a floor."""
     bucket = {axis: served[-1] for axis, served in sizes.items()}
-    tokens, seqs, longest = sizes["tokens"], bucket["seqs"], bucket["pages_per_seq"] * params.page_size
+    tokens, seqs, longest = (
+        sizes.get("tokens", sizes["seqs"]),
+        bucket["seqs"],
+        bucket["pages_per_seq"] * params.page_size,
+    )
 
     def on_host(workload: Workload) -> Arguments:
-        return ragged_batch(params, *workload, np.random.default_rng(0))
+        arguments: Arguments = _OPS[type(params)][1](params, *workload, np.random.default_rng(0))
+        return arguments
 
     def on_device(workload: Workload, device: str) -> list[Arguments]:
         return _cache_of(params, device).argument_sets(workload, bucket)
 
-    checked = [_cut(workload, seqs, longest) for workload in _checks(tokens[-1])]
-    timed = _logged(steps, tokens, seqs, longest)
+    def served(workload: Workload) -> bool:
+        return "tokens" in sizes or all(q_len == 1 for q_len in workload.q_lens)
+
+    checked = [_cut(workload, seqs, longest) for workload in _checks(tokens[-1]) if served(workload)]
+    timed = _logged([step for step in steps if served(Workload(*step))], tokens, seqs, longest)
     if len(timed) < _STEPS_TIMED:  # too few to speak for the bucket
-        timed += [_cut(workload, seqs, longest) for workload in _typical(tokens, seqs, longest)]
+        timed += [_cut(workload, seqs, longest) for workload in _typical(tokens, seqs, longest) if served(workload)]
     return Batches(
         {_name(workload): functools.partial(on_host, workload) for workload in checked},
         {_name(workload): functools.partial(on_device, workload) for workload in timed},

@@ -5,3 +5,7 @@
 2. `attend` has one program for each place on the GPU. They take pieces, a KV head at a time, until none is left.
    Where a tile's keys were split, the program that finishes last merges the partial results.
 """
+
+from nojit_aot import Tuner
+
+TUNER = Tuner(knobs=f"{__name__}.schedule:knobs", batches="nojit_kernels.attention.tuning:batches")
