@@ -78,7 +78,7 @@ def main(folder, name, ops, dtype, cases, steps, rounds):
     attach(model, bundle, ops or None)
     print(f"{name or 'Llama 3 8B, random weights'}; {dtype}; {bundle.target}; stock is {STOCK}")
     print("batch  longest   first token, ms: nojit   stock  gain   tokens/s: nojit   stock  gain")
-    for batch, longest in cases or [(1, 2048), (4, 8000), (32, 1024)]:
+    for batch, longest in cases or [(1, 37), (1, 2048), (4, 8000), (32, 1024)]:
         inputs = uneven_prompts(model, batch, longest)
         runs = [[generate(model, rival, inputs, steps) for rival in ("nojit", STOCK)] for _ in range(rounds)]
         (first, step), (stock_first, stock_step) = torch.tensor(runs).amin(0).tolist()

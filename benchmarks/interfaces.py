@@ -53,11 +53,12 @@ PACES = {"cuda": Pace("cuda", 16, 4, 7), "cpu": Pace("cpu", 1, 1, 3)}
 class Interfaces:
     """Each method makes a step of a case. As in a model, layers have their own data and share the index arrays."""
 
-    def __init__(self, op: nojit.LoadedOp, pace: Pace) -> None:
+    def __init__(self, op: nojit.LoadedOp, for_jax: nojit.LoadedOp, pace: Pace) -> None:
+        """A server uses one framework, so each gets a load of its own."""
         self._op, self._pace, signature = op, pace, op.signature
         self._names = binding.parameter_names(signature, ())
         self._own = 1 + len(list(itertools.takewhile(lambda array: "float" in array.dtype, signature.inputs[1:])))
-        self._eager = functools.partial(run_layers, op, self._own)
+        self._direct, self._eager = (functools.partial(run_layers, each, self._own) for each in (op, for_jax))
         scalars = range(len(signature.arrays), len(self._names))
         self._jitted = jax.jit(self._eager, donate_argnums=donated(signature), static_argnums=scalars)
         self._custom = functools.partial(run_layers, op.as_torch_op(), self._own)
@@ -77,7 +78,7 @@ class Interfaces:
 
     def direct(self, case: Case) -> Step:
         given = self._tensors(case)
-        return lambda: jax.tree.leaves(self._eager(*given)[-1])
+        return lambda: jax.tree.leaves(self._direct(*given)[-1])
 
     def through_torch(self, function: Callable[..., Any], case: Case) -> Step:
         given = self._tensors(case)
@@ -212,8 +213,9 @@ def print_row(op: str, size: str, cells: dict[str, str]) -> None:
 @click.option("--op", "names", multiple=True, type=click.Choice(list(OPS)), help="[default: all]")
 @click.option("--json", "output", type=click.Path(path_type=Path), help="Also write the figures here.")
 def main(folder: str, names: tuple[str, ...], output: Path | None) -> None:
-    start, bundle = time.perf_counter(), nojit.load(folder)
+    start, bundle, for_jax = time.perf_counter(), nojit.load(folder), nojit.load(folder)
     bundle.preload()
+    for_jax.preload()
     pace = PACES[bundle.target.partition(":")[0]]
     device = torch.cuda.get_device_name() if pace.device == "cuda" else "cpu"
     report: dict[str, Any] = {"device": device, "torch": torch.__version__, "jax": jax.__version__}
@@ -232,7 +234,7 @@ def main(folder: str, names: tuple[str, ...], output: Path | None) -> None:
 
     for name in names or OPS:
         with carrying_on(name, failures):
-            interfaces = Interfaces(bundle[name], pace)
+            interfaces = Interfaces(bundle[name], for_jax[name], pace)
             for case in cases(bundle, name):
                 gc.collect()  # the last case's arrays
                 torch.cuda.empty_cache()

@@ -29,6 +29,8 @@ class JaxCaller:
         self._inputs = [array.name for array in op.signature.inputs]
         self._donated, self._wide = convention.donated(op.signature), convention.is_wide(op.signature)
         self._placements: set[Any] = set()
+        # The usual call passes the arrays alone, by position, and needs no matching of names.
+        self._usual_count = len(self._inputs) if op.signature.arrays[: len(self._inputs)] == op.signature.inputs else -1
 
         def nojit_call(scalars: _Scalars, *arrays: Any) -> tuple[jax.Array, ...]:
             with jax.named_scope(op.name):
@@ -39,8 +41,7 @@ class JaxCaller:
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         try:
-            named = binding.name_arguments(self._signature, args, kwargs)
-            arrays = [named.pop(name) for name in self._inputs]
+            arrays, named = self._split(args, kwargs)
             scalars = tuple([(name, _static(name, value), repr(value)) for name, value in named.items()])
             self._check_arrays(arrays, named)
             if self._options.check and self._signature.rules:
@@ -53,6 +54,13 @@ class JaxCaller:
         except ArgumentError as error:
             raise ArgumentError(f"{self._op.name}: {error}") from None
         return results[0] if len(results) == 1 else results
+
+    def _split(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[list[Any], dict[str, Any]]:
+        """The arrays in order, and the scalars by name."""
+        if len(args) == self._usual_count and not kwargs:
+            return list(args), {}
+        named = binding.name_arguments(self._signature, args, kwargs)
+        return [named.pop(name) for name in self._inputs], named
 
     def _check_arrays(self, arrays: list[Any], scalars: dict[str, Any]) -> None:
         """What `jit` would let through, or refuse only once it has taken the donated arrays."""

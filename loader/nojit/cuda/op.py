@@ -2,6 +2,7 @@
 
 import functools
 import importlib
+import itertools
 import sys
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple, NoReturn
@@ -133,4 +134,4 @@ def is_for_jax(given: Sequence[Any]) -> bool:
 def _any_is(framework: str, kind: str, given: Sequence[Any]) -> bool:
     """A caller that has not imported a framework has none of its arrays."""
     array_type = getattr(sys.modules.get(framework), kind, ())
-    return any(isinstance(value, array_type) for value in given)
+    return any(map(isinstance, given, itertools.repeat(array_type)))
