@@ -2,9 +2,12 @@
 
 import hashlib
 import json
+import types
 
 import pytest
 
+import nojit
+from nojit.cuda import driver
 from support.fake_gpu import FakeDriver
 
 EXTRAS = ("jax", "jaxlib", "triton", "torch", "fsspec", "dask", "distributed", "matplotlib", "tomlkit")
@@ -33,6 +36,18 @@ def test_inspect_says_what_this_machine_can_run(built, command, monkeypatch, cap
     assert targets["tpu:v6e"] == {"runs_here": False, "reason": "this machine has no TPU"}
     assert targets["cuda:sm90"] == {"runs_here": not reason, "reason": reason and f"built for sm_90a, but {reason}"}
     assert gpu.modules == []
+
+
+@pytest.mark.parametrize(("status", "has_gpu"), [(100, False), (34, False), (803, True)])
+def test_a_broken_driver_is_reported_and_cpu_serves_only_where_there_is_no_gpu(built, monkeypatch, status, has_gpu):
+    library = FakeDriver()
+    library.cuInit = lambda flags: status
+    monkeypatch.setattr(driver, "ctypes", types.SimpleNamespace(CDLL=lambda name: library))
+    monkeypatch.setattr(driver, "library", driver.library.__wrapped__)
+    if has_gpu:
+        with pytest.raises(nojit.IncompatibleBundleError, match="cuda:sm90: cuInit failed with CUDA error 803"):
+            nojit.load(built.out)
+    assert nojit.load(built.out, target="cpu" if has_gpu else None).target == "cpu"
 
 
 def test_a_plain_install_can_inspect_compare_and_check_hashes(built):

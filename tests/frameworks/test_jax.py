@@ -174,6 +174,7 @@ from nojit.cuda import driver, launcher
 capability = divmod(int(sys.argv[2]), 10)
 facts = {"capability": capability, "multiprocessors": 9, "shared_bytes": 1 << 18}
 gpus = [type("Gpu", (), {"ordinal": at, **facts}) for at in (0, 1)]
+driver.library = lambda: None
 driver.device, driver.current_ordinal, driver.version = gpus.__getitem__, lambda: 0, lambda: (13, 0)
 launcher.Launchers.__init__ = lambda self, plan, varying, gpu, cubins: vars(self).update(gpu=gpu)
 launches = []

@@ -17,6 +17,11 @@ _CAPABILITY_MAJOR, _CAPABILITY_MINOR = 75, 76
 _MAX_SHARED_MEMORY_PER_BLOCK_OPTIN = 97
 _FUNCTION_MAX_DYNAMIC_SHARED_BYTES = 8
 _DEFAULT_SHARED_BYTES = 48 * 1024
+_STUB_LIBRARY, _NO_DEVICE = 34, 100
+
+
+class NoGpuError(DeviceError):
+    """This process has no GPU, as opposed to one whose driver fails."""
 
 
 @functools.cache
@@ -24,9 +29,10 @@ def library() -> Any:
     try:
         cuda = ctypes.CDLL("libcuda.so.1")
     except OSError as error:
-        raise DeviceError(f"no NVIDIA driver was found ({error})") from None
+        raise NoGpuError(f"no NVIDIA driver was found ({error})") from None
     if status := cuda.cuInit(0):
-        raise failure(cuda, "cuInit", status)
+        fault = failure(cuda, "cuInit", status)
+        raise NoGpuError(*fault.args) if status in (_STUB_LIBRARY, _NO_DEVICE) else fault
     return cuda
 
 

@@ -1,8 +1,8 @@
 """The loader's way in to CUDA."""
 
+import functools
 import re
 from collections.abc import Mapping
-from typing import Any
 
 from nojit.blobs import Blob
 from nojit.cuda import compatibility, driver
@@ -12,33 +12,38 @@ from nojit.index import OpEntry, TargetEntry
 from nojit.op import LoadedOp
 from nojit.runtime import Options, Runtime
 
+# An index, "cuda", "cuda:1", or a torch or JAX device, which print so.
+_DEVICE = re.compile(r"cuda|(?:cuda:)?(\d{1,6})")
+
 
 class CudaRuntime:
-    def __init__(self, device: driver.Device, options: Options) -> None:
-        self._device, self._options = device, options
+    def __init__(self, ordinal: int | None, options: Options) -> None:
+        """With no `ordinal`, the GPU is this thread's current one."""
+        self._ordinal, self._options = ordinal, options
         self._fingerprints: dict[str, dict[str, str]] = {}
 
     def refusal(self, target: str, entry: TargetEntry) -> str | None:
         self._fingerprints[target] = entry.fingerprint
-        return compatibility.refusal(entry.fingerprint, entry.ops.values(), self._device)
+        try:
+            return compatibility.refusal(entry.fingerprint, entry.ops.values(), self._device)
+        except DeviceError as error:
+            return str(error)
 
     def open(self, target: str, name: str, entry: OpEntry, blobs: Mapping[Blob, bytes]) -> LoadedOp:
         return CudaOp(name, entry, blobs, self._fingerprints[target], self._device, self._options)
 
+    @functools.cached_property
+    def _device(self) -> driver.Device:
+        return driver.device(driver.current_ordinal() if self._ordinal is None else self._ordinal)
+
 
 def find_runtime(platform: str, options: Options) -> Runtime | str:
+    if not (match := _DEVICE.fullmatch("cuda" if options.device is None else str(options.device))):
+        return f"the device {options.device!r} is not an NVIDIA GPU"
     try:
-        ordinal = _ordinal(options.device)
-        if ordinal is None:
-            return f"the device {options.device!r} is not an NVIDIA GPU"
-        return CudaRuntime(driver.device(ordinal), options)
-    except DeviceError as error:
+        driver.library()
+    except driver.NoGpuError as error:
         return str(error)
-
-
-def _ordinal(device: Any) -> int | None:
-    """Of an index, "cuda", "cuda:1" or a torch or JAX device, which print so."""
-    match = re.fullmatch(r"cuda|(?:cuda:)?(\d{1,6})", "cuda" if device is None else str(device))
-    if match is None:
-        return None
-    return driver.current_ordinal() if match[1] is None else int(match[1])
+    except DeviceError:
+        pass  # It refuses each target, so that a broken driver is reported and `cpu` does not serve instead.
+    return CudaRuntime(None if match[1] is None else int(match[1]), options)
