@@ -1,16 +1,22 @@
 """A plan with its sizes filled in. A launch is then one `pack_into` and one driver call for each kernel."""
 
 import ctypes
+import functools
+import itertools
 import struct
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from ctypes import c_void_p
 from typing import Any
 
 from nojit.blobs import Blob
 from nojit.cuda import driver
-from nojit.cuda.packing import BUFFER, CODES, Packing
+from nojit.cuda.packing import BUFFER, CODES, Packing, grid_of
 from nojit.cuda.unrolled import Unrolled
-from nojit.plan import Plan
+from nojit.errors import ArgumentError
+from nojit.expr import Formulas
+from nojit.plan import Launch, Plan
+
+_GRID_LIMITS = (2**31 - 1, 65535, 65535)
 
 # From cuda.h.
 _INVALID_CONTEXT, _INVALID_HANDLE = 201, 400
@@ -23,21 +29,43 @@ class Launchers:
     """Makes one plan's launchers on one GPU. Their code is written once, so that new sizes cost little."""
 
     def __init__(self, plan: Plan, varying: Sequence[str], gpu: driver.Device, cubins: Mapping[Blob, bytes]) -> None:
-        self._packing, self._gpu = Packing(plan, varying), gpu
+        self._launches = plan.launches
+        self._grids = Formulas(size for launch in plan.launches for size in grid_of(launch))
+        # A launch whose grid is empty is left out, which is how a plan chooses by the call's sizes.
+        self._template = functools.cache(
+            lambda needed: _Template(itertools.compress(plan.launches, needed), varying, gpu, cubins)
+        )
+
+    def make(self, values: Mapping[str, Any]) -> Launcher:
+        sizes = self._grids.evaluate(values)
+        needed = [_has_work(launch, sizes[3 * at : 3 * at + 3]) for at, launch in enumerate(self._launches)]
+        return self._template(tuple(needed)).fill(values)
+
+
+def _has_work(launch: Launch, grid: list[int]) -> bool:
+    if not all(0 <= size <= limit for size, limit in zip(grid, _GRID_LIMITS, strict=True)):
+        raise ArgumentError(f"{launch.kernel.name} needs the grid {grid}, and CUDA allows {list(_GRID_LIMITS)}")
+    return 0 not in grid
+
+
+class _Template:
+    """A launcher with blanks for its memory and for all that the sizes decide."""
+
+    def __init__(
+        self, launches: Iterable[Launch], varying: Sequence[str], gpu: driver.Device, cubins: Mapping[Blob, bytes]
+    ) -> None:
+        self._packing, self._gpu = Packing(launches, varying), gpu
         self._buffer_type = ctypes.c_uint64 * (self._packing.bytes // 8)
         self._code = Unrolled(*(f"varying_{position}" for position in range(len(varying))))
         self._write_packing()
         for place in self._packing.places:
             self._write_launch(c_void_p(gpu.function(place.kernel, cubins[place.kernel.cubin])))
 
-    def make(self, values: Mapping[str, Any]) -> Launcher:
+    def fill(self, values: Mapping[str, Any]) -> Launcher:
         buffer = self._buffer_type()
         address = ctypes.addressof(buffer)
-        runs, has_work = self._packing.fill({**values, BUFFER: address})
-        launches: list[Any] = []
-        for place, is_needed in zip(self._packing.places, has_work, strict=True):
-            launches += is_needed, c_void_p(address + place.config), c_void_p(address + place.extra)
-        return self._code.function(buffer, *runs, *launches)
+        pointers = [c_void_p(address + at) for place in self._packing.places for at in (place.config, place.extra)]
+        return self._code.function(buffer, *self._packing.fill({**values, BUFFER: address}), *pointers)
 
     def _write_packing(self) -> None:
         code = self._code
@@ -54,10 +82,10 @@ class Launchers:
 
     def _write_launch(self, function: c_void_p) -> None:
         code = self._code
-        is_needed, config, extra = code.blank(), code.blank(), code.blank()
+        config, extra = code.blank(), code.blank()
         launch, retry = code.name(driver.library().cuLaunchKernelEx), code.name(self._retry)
         arguments = f"{config}, {code.name(function)}, None, {extra}"
-        code.add(f"if {is_needed} and (status := {launch}({arguments})): {retry}(status, {arguments})")
+        code.add(f"if status := {launch}({arguments}): {retry}(status, {arguments})")
 
     def _retry(self, status: int, *arguments: c_void_p | None) -> None:
         """A new thread has no context. That is rare, so it is cheaper to be refused than to ask at every call."""

@@ -8,13 +8,12 @@ from typing import Any, NamedTuple
 
 from nojit.errors import ArgumentError, CorruptBundleError
 from nojit.expr import Expr, Formulas, show
-from nojit.plan import Argument, Kernel, Launch, Plan
+from nojit.plan import Argument, Kernel, Launch
 
 # The address of that memory, and the stream.
 BUFFER, STREAM = "$buffer", "$stream"
 
 CODES = {"ptr": "Q", "u1": "?", "i32": "i", "u32": "I", "i64": "q", "u64": "Q", "fp32": "f", "fp64": "d"}
-_GRID_LIMITS = (2**31 - 1, 65535, 65535)
 
 # From cuda.h. A CUlaunchAttribute is an id and, at byte 8, a union of 64 bytes.
 _BUFFER_POINTER, _BUFFER_SIZE, _END = 1, 2, 0
@@ -39,50 +38,50 @@ class Run(NamedTuple):
 
 
 class Place(NamedTuple):
-    """Of one launch: the fields of its grid, and the offsets of its CUlaunchConfig and its `extra` list."""
+    """Of one launch: the offsets of its CUlaunchConfig and its `extra` list."""
 
     kernel: Kernel
-    grid: slice
     config: int
     extra: int
 
 
 class Packing:
-    def __init__(self, plan: Plan, varying: Sequence[str]) -> None:
+    def __init__(self, launches: Iterable[Launch], varying: Sequence[str]) -> None:
         """`varying` names what each call passes: addresses, float scalars and STREAM."""
-        self.varying = varying
         self.fields: list[Field] = []
         self.places: list[Place] = []
-        for launch in plan.launches:
-            first, start = len(self.fields), _size(self.fields)
-            self.places.append(Place(launch.kernel, slice(first, first + 3), start, start + _CONFIG_BYTES))
+        for launch in launches:
+            start = _size(self.fields)
+            self.places.append(Place(launch.kernel, start, start + _CONFIG_BYTES))
             self.fields += _aligned(_fields(launch, start, varying))
         self.bytes, self.runs = _size(self.fields), list(_runs(self.fields))
         self._formulas = Formulas(field.value for field in self.fields)
 
-    def fill(self, values: Mapping[str, Any]) -> tuple[list[bytes | int], list[bool]]:
-        """Each run's bytes, or what to add to it; and whether each launch has any program to run."""
+    def fill(self, values: Mapping[str, Any]) -> list[bytes | int]:
+        """Each run's bytes, or what to add to the value that a call gives it."""
         numbers = self._formulas.evaluate(values)
-        has_work = [_has_work(place.kernel, numbers[place.grid]) for place in self.places]
         try:
             return [
                 packer.pack(*numbers[fields]) if varying is None else int(numbers[fields.start])
                 for packer, fields, varying in self.runs
-            ], has_work
+            ]
         except (struct.error, OverflowError):
             for field, number in zip(self.fields, numbers, strict=True):
                 _check_fit(field, number)
             raise
 
 
+def grid_of(launch: Launch) -> tuple[Expr, ...]:
+    return (*launch.grid, 1, 1, 1)[:3]
+
+
 def _fields(launch: Launch, start: int, varying: Sequence[str]) -> list[Field]:
     """A CUlaunchConfig, the `extra` list, the kernel's parameters, and their size."""
     kernel, parameters = launch.kernel, [_parameter(argument, varying) for argument in launch.arguments]
     first, size = start + _CONFIG_BYTES + _EXTRA_BYTES, _size(_aligned(parameters))
-    grid, block = (*launch.grid, 1, 1, 1)[:3], (kernel.threads, 1, 1)
     extra = _BUFFER_POINTER, ("+", BUFFER, first), _BUFFER_SIZE, ("+", BUFFER, first + size + -size % 8), _END
     return [
-        *(Field("u32", value) for value in (*grid, *block, kernel.shared_bytes)),
+        *(Field("u32", value) for value in (*grid_of(launch), kernel.threads, 1, 1, kernel.shared_bytes)),
         Field("ptr", varying=varying.index(STREAM)),
         Field("ptr", ctypes.addressof(_START_EARLY)),
         Field("u32", int(kernel.starts_early)),
@@ -125,12 +124,6 @@ def _runs(fields: Sequence[Field]) -> Iterator[Run]:
         positions = list(run)
         span = slice(positions[0], positions[-1] + 1)
         yield Run(_packer(fields[span]), span, fields[span.start].varying)
-
-
-def _has_work(kernel: Kernel, grid: list[int]) -> bool:
-    if not all(0 <= size <= limit for size, limit in zip(grid, _GRID_LIMITS, strict=True)):
-        raise ArgumentError(f"{kernel.name} needs the grid {grid}, and CUDA allows {list(_GRID_LIMITS)}")
-    return 0 not in grid
 
 
 def _check_fit(field: Field, number: float) -> None:
