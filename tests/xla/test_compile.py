@@ -55,6 +55,14 @@ for target in sys.argv[2:]:
         assert os.fsencode(path) not in b"".join([*here[0], here[1][0]])
 
 
+def test_a_cpu_executable_keeps_its_name_and_drops_its_scopes(tmp_path):
+    export, executable = build(tmp_path, TABLES["double"])
+    name = jax.export.deserialize(bytearray(export)).fun_name
+    text = load_executable(executable, jax.devices("cpu")[:1]).as_text()
+    assert text.startswith(f"HloModule jit_{name},")
+    assert f"jit({name})/" not in text
+
+
 def test_each_chip_is_lowered_for_as_itself(tmp_path):
     built = {chip: build(tmp_path, TABLES["double"], f"tpu:{chip}") for chip in TPU_CHIPS}
     for export, executable in built.values():

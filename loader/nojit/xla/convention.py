@@ -67,5 +67,15 @@ def compile_export(export: bytes, signature: Signature, devices: Sequence[Any]) 
         # An executable keeps its function's name, which profiles show, and the path of its source, which must go.
         call.__name__, call.__code__ = module.fun_name, call.__code__.replace(co_filename=__name__)
         arguments = [jax.ShapeDtypeStruct(value.shape, value.dtype) for value in module.in_avals]
-        compiled: jax.stages.Compiled = jit_on(call, signature, devices).lower(*arguments).compile()
+        lowered = jit_on(call, signature, devices).lower(*arguments)
+        if module.platforms == ("cpu",):
+            _drop_names(lowered.compiler_ir())
+        compiled: jax.stages.Compiled = lowered.compile()
     return compiled
+
+
+def _drop_names(module: Any) -> None:
+    """The instructions' scopes are a quarter of a CPU executable, and XLA copies them several times to load it."""
+    from jax.extend.mlir.passmanager import PassManager  # slow to import, and only a compile needs it
+
+    PassManager.parse("builtin.module(strip-debuginfo)", module.context).run(module.operation)

@@ -165,7 +165,11 @@ def _copy_on_cpu(source: Rows, target: Rows, count: Int) -> None:
         shape = source.ref.shape[len(source.outer) + 1 :]
         # The barrier keeps the bit cast in the loop, where it fuses with the slice; hoisted, it is a copy.
         whole, offset = lax.optimization_barrier((source.ref[...], offset))
-        row = lax.dynamic_slice(as_bits(whole), corner(source, offset), (1,) * (len(source.outer) + 1) + shape)
+        row = lax.dynamic_slice(
+            as_bits(whole), corner(source, offset), (1,) * (len(source.outer) + 1) + shape, allow_negative_indices=False
+        )
         row = row.reshape((1,) * (len(target.outer) + 1) + shape)
-        updated = lax.dynamic_update_slice(as_bits(target.ref[...]), row, corner(target, offset))
+        updated = lax.dynamic_update_slice(
+            as_bits(target.ref[...]), row, corner(target, offset), allow_negative_indices=False
+        )
         target.ref[...] = lax.bitcast_convert_type(updated, target.ref.dtype)
