@@ -125,7 +125,8 @@ def test_the_buffers_of_an_exported_kernel_fit_its_limit(chip, keys):
     exported = export_for(chip, lambda given: ragged_paged_attention(Xla(target, sizes), params, **given), arguments)
     tiling = tiling_for(params, target, sizes)
     limit, held = tiling.vmem_limit_bytes, tiling.held_tokens * arguments["kv_cache"][0, 0].nbytes
-    assert limit <= pltpu.get_tpu_info_for_chip(pltpu.ChipVersion(chip), 1).vmem_capacity_bytes
+    capacity = pltpu.get_tpu_info_for_chip(pltpu.ChipVersion(chip), 1).vmem_capacity_bytes
+    assert limit == keys.get("vmem_limit_bytes", capacity)
     assert str(limit) in exported.mlir_module()
     module = transform(kernels_in(exported)[-1], [DESERIALIZE])
     scopes = {}
@@ -133,7 +134,8 @@ def test_the_buffers_of_an_exported_kernel_fit_its_limit(chip, keys):
         if op.name == "memref.alloca":
             kind = op.result.type
             scopes.setdefault(op.parent, []).append(math.prod(kind.shape) * kind.element_type.width // 8)
-    assert limit / 2 < held + max(map(sum, scopes.values())) < limit
+    # The rest is for spills, which count against the limit.
+    assert limit * 3 / 8 < held + max(map(sum, scopes.values())) < limit * 3 / 4
 
 
 @pytest.mark.parametrize(

@@ -128,38 +128,62 @@ def choose_tiling(
     chip = pltpu.get_tpu_info_for_chip(pltpu.ChipVersion(target.chip), CHIPS[target.chip].cores_per_device)
     overrides = Overrides.of(params)
     _check_smem(params, sizes, chip)
-    limit = overrides.vmem_limit_bytes or int(chip.vmem_capacity_bytes * _VMEM_SHARE)
+    limit = overrides.vmem_limit_bytes or chip.vmem_capacity_bytes
     if limit > chip.vmem_capacity_bytes:
         raise SchemaError("vmem_limit_bytes", f"expected at most the chip's {chip.vmem_capacity_bytes}, found {limit}")
-
-    clipped = _clip(params, sizes, _preferred(params, chip, token_bytes), granule)
-    tiles = [_divide_chunk(_shrink_to_fit(params, tile, token_bytes, granule, limit), overrides) for tile in clipped]
+    # Spills count against the compiler's limit, so only tiles that the manifest gives a limit for may come near it.
+    budget = int(limit * _VMEM_SHARE)
+    tiles = [
+        _divide_chunk(
+            _shrink_to_fit(params, tile, token_bytes, granule, overrides.vmem_limit_bytes or budget), overrides
+        )
+        for tile in _clip(params, sizes, _preferred(params, chip, token_bytes), granule)
+    ]
     # Two cores would have to wait for each other's writes, and need small blocks to share.
     alone = chip.num_cores == 1
-    spare = limit - max(vmem_bytes(params, tile, token_bytes) for tile in tiles)
+    spare = budget - max(vmem_bytes(params, tile, token_bytes) for tile in tiles)
     held = round_up(sizes["tokens"], LANES)
-    held = held if can_hold and alone and held * token_bytes <= min(spare, limit * _HELD_SHARE) else 0
+    held = held if can_hold and alone and held * token_bytes <= min(spare, budget * _HELD_SHARE) else 0
+    rest = _Rest(params, sizes, token_bytes, granule, budget - held * token_bytes)
+    *shorter, prefill = tiles
+    last = rest.by_context(prefill) if alone else [rest.with_ring(prefill)]
+    return Tiling((*map(rest.with_ring, shorter), *last), limit, chip.num_cores, held)
 
-    def room(tile: Tile) -> int:
-        return limit - held * token_bytes - vmem_bytes(params, tile, token_bytes)
 
-    def with_ring(tile: Tile) -> Tile:
+@dataclass(frozen=True)
+class _Rest:
+    """Spends what a tile leaves of the budget on fetching each key less often."""
+
+    params: AttentionParams
+    sizes: Mapping[str, int]
+    token_bytes: int
+    granule: int
+    budget: int
+
+    def with_ring(self, tile: Tile) -> Tile:
         if tile.longest <= tile.block_queries:
             return tile
-        useful = pl.cdiv(_keys_fetched(params, sizes, tile.block_queries, granule), tile.keys) + 1
-        slots = tile.slots + room(tile) // (tile.key_rows * token_bytes)
+        useful = pl.cdiv(self._keys_fetched(tile), tile.keys) + 1
+        slots = tile.slots + self._room_for(tile, dataclasses.replace(tile, slots=tile.slots + 1))
         return dataclasses.replace(tile, slots=min(slots, useful, _MAX_SLOTS))
 
-    prefill = tiles[-1]
-    tiles = list(map(with_ring, tiles))
-    # Each block fetches again a context that outgrows the ring, so there VMEM is better spent on larger blocks.
-    ring = tiles[-1].slots * prefill.keys
-    part_bytes = room(prefill) - room(dataclasses.replace(prefill, parts=2))
-    parts = min(1 + room(prefill) // part_bytes, pl.cdiv(prefill.longest, prefill.queries))
-    if alone and parts > 1 and ring < _keys_fetched(params, sizes, prefill.queries, granule):
-        tiles[-1] = dataclasses.replace(tiles[-1], contexts=range(ring + 1))
-        tiles.append(with_ring(dataclasses.replace(prefill, parts=parts, contexts=range(ring + 1, _ANY))))
-    return Tiling(tuple(tiles), limit, chip.num_cores, held)
+    def by_context(self, tile: Tile) -> list[Tile]:
+        """Each block fetches again a context that outgrows the ring, so there VMEM is better spent on larger blocks."""
+        near = self.with_ring(tile)
+        ring = near.slots * near.keys
+        parts = min(1 + self._room_for(tile, dataclasses.replace(tile, parts=2)), pl.cdiv(tile.longest, tile.queries))
+        if parts == 1 or ring >= self._keys_fetched(tile):
+            return [near]
+        far = self.with_ring(dataclasses.replace(tile, parts=parts, contexts=range(ring + 1, _ANY)))
+        return [dataclasses.replace(near, contexts=range(ring + 1)), far]
+
+    def _room_for(self, tile: Tile, grown: Tile) -> int:
+        """How many such steps of growth fit."""
+        before, after = (vmem_bytes(self.params, each, self.token_bytes) for each in (tile, grown))
+        return max(self.budget - before, 0) // (after - before)
+
+    def _keys_fetched(self, tile: Tile) -> int:
+        return _keys_fetched(self.params, self.sizes, tile.block_queries, self.granule)
 
 
 def _preferred(params: AttentionParams, chip: pltpu.TpuInfo, token_bytes: int) -> list[Tile]:
