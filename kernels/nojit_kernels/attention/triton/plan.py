@@ -10,6 +10,8 @@ from nojit_kernels.attention.triton.queues import Room, open_queues
 
 PLANNERS = tl.constexpr(2)
 _CLEAR_BLOCK = tl.constexpr(1024)
+# Once every program has a piece, a cut only evens out the ends. That pays for its merge if it leaves so many keys.
+_FINE_KEYS = tl.constexpr(2048)
 
 
 @triton.jit
@@ -43,7 +45,8 @@ def plan(
         weighed = narrow * (config.narrow_percent / 100)
         pieces = tl.zeros_like(narrow)
         if wide > 0:
-            share = (weighed + wide) * config.kv_heads / (room.programs * config.wide_pieces_per_program)
+            load = (weighed + wide) * config.kv_heads / room.programs
+            share = tl.maximum(load / config.wide_pieces_per_program, tl.minimum(load, _FINE_KEYS / config.kv_tokens))
             # Rounded up, since the scratch has room for so many shares and no more.
             pieces = plan_wide(tl.minimum(share * 1.0001, 2.0**30).to(tl.int32) + 1, lengths, work, batch, room, config)
         # Narrow pieces wait for memory and wide ones for the matrix units, so some programs start on each kind.

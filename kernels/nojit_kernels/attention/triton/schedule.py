@@ -1,5 +1,6 @@
 """How a bucket's work is tiled and cut: the defaults, and the knobs that `nojit tune` may turn."""
 
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 
@@ -11,6 +12,7 @@ from nojit_kernels.attention.params import AttentionParams, PagedParams
 
 # Up to this many tokens, a batch is taken to be mostly decodes.
 _DECODE_TOKENS = 512
+_FEW_TOKENS, _SHORT_WINDOW = 16, 512
 # The fewest rows, and the shortest sum, of a matrix instruction.
 MMA_SIZE = 16
 
@@ -54,29 +56,33 @@ def _row_bytes(params: AttentionParams) -> int:
     return int(max(next_power_of_2(params.head_dim), 64) * ITEMSIZES[params.dtype])
 
 
-def knobs(params: AttentionParams, arch: CudaArch, bucket: Mapping[str, int]) -> dict[str, tuple[int, ...]]:
-    """Each knob's values, the default first."""
-    decode = isinstance(params, PagedParams) or bucket_tokens(bucket) <= _DECODE_TOKENS
+def _tiles_and_stages(params: AttentionParams, arch: CudaArch, tokens: int) -> tuple[tuple[int, ...], tuple[int, ...]]:
     row_bytes = _row_bytes(params)
-    tiles: tuple[int, ...]
     if not _takes_hopper_loop(params, arch):
         # Compute capability 8.6 runs sm80 cubins, and has no more shared memory than 8.9.
         usual = max(min(64, (16384 if arch.shared_bytes > 200 * 1024 else 8192) // row_bytes), MMA_SIZE)
-        tiles, stages = (usual, 2 * usual), (3, 2, 4) if row_bytes <= 512 else (1, 2)
-    elif ITEMSIZES[params.cache_dtype] == 1:
-        tiles, stages = (16384 // row_bytes,), (6, 4, 3)
-    else:
-        # Small tiles make short code, which a decode must fetch cold; large ones keep the matrix units busier.
-        tiles = {128: (128, 64), 256: (64, 128) if decode else (128, 64), 512: (64,)}[row_bytes]
-        stages = (4, 3, 5)
+        return (usual, 2 * usual), (3, 2, 4) if row_bytes <= 512 else (1, 2)
+    if ITEMSIZES[params.cache_dtype] == 1:
+        return (16384 // row_bytes,), (4, 6, 3)
+    # Large tiles keep the matrix units busier. Small ones make short code, which a decode must fetch cold, and waste
+    # less at the ends of a short window.
+    small = tokens <= (_DECODE_TOKENS if row_bytes == 256 else _FEW_TOKENS)
+    small |= (params.sliding_window or math.inf) <= _SHORT_WINDOW
+    return (64,) if row_bytes == 512 else (64, 128) if small else (128, 64), (4, 3, 5)
+
+
+def knobs(params: AttentionParams, arch: CudaArch, bucket: Mapping[str, int]) -> dict[str, tuple[int, ...]]:
+    """Each knob's values, the default first."""
+    tokens = min(bucket["seqs"], _DECODE_TOKENS) if isinstance(params, PagedParams) else bucket["tokens"]
+    tiles, stages = _tiles_and_stages(params, arch, tokens)
     return {
         "kv_tokens": tiles,
         "stages": stages,
         "wide_pieces_per_program": (2, 1, 3),
         "runs_per_program": (4, 2),
         "narrow_percent": (60, 40, 80),
-        "start_tiles": (1, 0, 2),
-        "write_tokens": (1, 4) if decode else (4, 2, 8),
+        "start_tiles": (2, 1, 3) if ITEMSIZES[params.cache_dtype] == 1 else (1, 0, 2),
+        "write_tokens": (1, 4) if tokens <= _DECODE_TOKENS else (4, 2, 8),
     }
 
 
