@@ -107,6 +107,7 @@ def report(contest: Contest, options: argparse.Namespace) -> dict[str, Any]:
             print(f"  beside the JIT: {speedups(steps, 'JIT')}")
     results["host"] = contest.host_times()
     print("host µs:", {name: round(us, 1) for name, us in results["host"].items()})
+    torch.cuda.empty_cache()  # or the graphs' pools would add up over the ops
     return results
 
 
