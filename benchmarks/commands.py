@@ -60,6 +60,7 @@ def timings(folder: Path, size: Size) -> Iterator[tuple[str, float]]:
     yield "plan", seconds("plan steps.jsonl --buckets 8", 3)
     yield "build, cold", seconds("build --lower-only --out old", 1)
     yield "build, unchanged", seconds("build --lower-only --out old")
+    shutil.copytree(folder / "old", folder / "new")
     edited = folder / "shapes/nsa.toml"
     edited.write_text(edited.read_text().replace("selected = 16", "selected = 13", 1))
     yield "build, one key edited", seconds("build --lower-only --out new", 1)
