@@ -100,14 +100,19 @@ def paged_layers(cache: Any, count: int) -> list[PagedLayer]:
 def _grown(old: Any, op: LoadedOp, pages: int, device: torch.device) -> Any:
     array = next(array for array in op.signature.arrays if array.name == "kv_cache")
     page_shape: Any = array.shape[1:]
-    new: Any
     if device.type == "cuda":
         count = pages + pages // 4 + _SPARE_PAGES
-        new = torch.empty(count, *page_shape, dtype=getattr(torch, array.dtype), device=device)
-    else:
-        count = min((int(size) for size in np.ravel(op.params["num_pages"]) if size >= pages), default=pages)
-        op.require(num_pages=count)
-        new = np.zeros((count, *page_shape), array.dtype)
+        return _keeping(old, torch.empty(count, *page_shape, dtype=getattr(torch, array.dtype), device=device))
+    import jax
+
+    count = min((int(size) for size in np.ravel(op.params["num_pages"]) if size >= pages), default=pages)
+    op.require(num_pages=count)
+    new = _keeping(old, np.zeros((count, *page_shape), array.dtype))
+    # In memory that XLA owns, or the first call would copy it again.
+    return jax.device_put(new, cast(Any, op).shardings["kv_cache"], may_alias=False)
+
+
+def _keeping(old: Any, new: Any) -> Any:
     if old is not None:
         new[: len(old)] = old
     return new
