@@ -34,6 +34,19 @@ def test_tensors_come_back_as_tensors_and_are_updated_in_place(store, rows):
     assert not events
 
 
+def test_only_a_tensor_that_is_written_or_padded_is_copied(store, monkeypatch):
+    put, device_put = [], jax.device_put
+    monkeypatch.setattr(jax, "device_put", lambda array, where: put.append(array) or device_put(array, where))
+
+    def shared(rows):
+        tensors = as_tensors(store_example(rows, 3))
+        store(**tensors)
+        return {name for name in ("new", "cache") if any(np.shares_memory(tensors[name], array) for array in put)}
+
+    assert shared(8) == {"new"}
+    assert shared(3) == set()
+
+
 def test_a_cache_that_is_an_array_is_donated_as_ever(store):
     arrays = store_example(3, 3)
     given = jax.device_put(arrays["cache"])

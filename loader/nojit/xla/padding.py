@@ -14,6 +14,10 @@ from nojit.index import Variant
 from nojit.signature import Array, Signature
 
 
+class Lent(np.ndarray[Any, Any]):
+    """An array that the op only reads, and whose caller waits for the results."""
+
+
 @dataclass(frozen=True)
 class Fit:
     """One array, as the caller has it and as the executable has it."""
@@ -27,7 +31,9 @@ class Fit:
         return tuple(map(slice, self.shape))
 
     def pad(self, given: Any) -> NDArray[Any]:
-        """Always a copy: XLA may read a NumPy array in place after the call has returned, or write to it."""
+        """A copy unless it is lent: XLA may read a NumPy array in place after the call has returned, or write to it."""
+        if isinstance(given, Lent) and self.shape == self.bucket_shape:
+            return np.asarray(given).reshape(self.shape)
         padded = np.empty(self.bucket_shape, given.dtype)
         if self.shape != self.bucket_shape:
             padded.fill(self.array.pad)

@@ -4,12 +4,14 @@ import sys
 from collections.abc import Callable, Iterable
 from typing import Any
 
+import jax
 import numpy as np
 from numpy.typing import NDArray
 
 from nojit.dtypes import ITEMSIZES
 from nojit.errors import ArgumentError
 from nojit.signature import Signature
+from nojit.xla.padding import Lent
 
 
 def any_tensor(values: Iterable[Any]) -> bool:
@@ -22,8 +24,11 @@ def call_with_tensors(
 ) -> list[Any]:
     """As on CUDA, results are tensors and a tensor is updated in place. An array that is updated stays an array."""
     tensors = {name: value for name, value in named.items() if any_tensor([value])}
-    results = run(named | {name: _as_array(name, tensor) for name, tensor in tensors.items()})
-    for at, name in enumerate(result.name for result in signature.results):
+    written = [result.name for result in signature.results]
+    arrays = {name: _as_array(name, tensor) for name, tensor in tensors.items()}
+    results = run(named | {name: array if name in written else array.view(Lent) for name, array in arrays.items()})
+    jax.block_until_ready(results)
+    for at, name in enumerate(written):
         if name in tensors:
             # XLA will not write into memory that it does not own.
             _overwrite(name, tensors[name], results[at])
