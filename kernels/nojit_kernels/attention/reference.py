@@ -170,11 +170,12 @@ def compare(params: AttentionParams, name: str, found: Array, expected: Array) -
         bits = f"u{found.itemsize}"
         wrong = np.count_nonzero(found.view(bits) != expected.view(bits))
         return f"{wrong} elements differ" if wrong else None
-    found = found.astype(np.float64)
     blank = expected == (-np.inf if name == "lse" else 0)
     blank = blank if name == "lse" else blank.all(axis=(1, 2))
-    if not np.array_equal(found[blank], expected[blank]):
+    if not np.array_equal(found[blank].astype(np.float64), expected[blank]):
         return "a row that attends to nothing is not blank"
-    error, size = np.linalg.norm(found[~blank] - expected[~blank]), np.linalg.norm(expected[~blank])
+    attended = expected[~blank]
+    size = np.linalg.norm(attended)
+    error = np.linalg.norm(np.subtract(attended, found[~blank], out=attended))
     limit = TOLERANCES[params.dtype]
     return None if error <= limit * size else f"the relative error is {error / size:.2e}, and the limit {limit:.0e}"
