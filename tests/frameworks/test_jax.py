@@ -102,7 +102,9 @@ def test_the_driver_gets_from_jax_what_it_gets_from_torch(cuda, fake):
         for name, address in addresses.items():
             found = ours.parameters.find(address.to_bytes(8, "little"))
             assert found == theirs.parameters.find(tensors[name].data_ptr().to_bytes(8, "little")), name
-        assert ours.parameters.index(struct.pack("f", 0.25)) == theirs.parameters.index(struct.pack("f", 0.25))
+        # In whole words: the end of one address and the start of the next may spell the same bytes.
+        ours_at, theirs_at = (list(memoryview(each.parameters).cast("f")).index(0.25) for each in (ours, theirs))
+        assert ours_at == theirs_at
     # An op that has served torch still serves JAX.
     assert jax.block_until_ready(op(**arrays(arguments)))[0].shape == results[0].shape
 
