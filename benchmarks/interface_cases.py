@@ -66,8 +66,4 @@ def cases(bundle: Bundle, name: str) -> Iterator[Case]:
             yield Case(op, size, declared.arguments(params, chosen, rng) | {"max_seqlen": None})
             continue
         padded = {"pages_per_seq": TABLE_PAGES} | ({"num_pages": params.num_pages} if on_cpu else {})
-        if declared is paged.OP:
-            yield Case(op, size, batches.paged_batch(params, chosen[1], rng, padded))
-        else:
-            make = batches.ragged_batch if declared is ragged.OP else batches.readonly_batch
-            yield Case(op, size, make(params, *chosen, rng, padded))
+        yield Case(op, size, batches.batch_for(params, *chosen, rng, padded))

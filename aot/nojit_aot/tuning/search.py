@@ -114,13 +114,14 @@ class _Search:
         self._buckets, self._programs, self._bench = buckets, programs, bench
         self._deadline, self._progress, self._contests = deadline, progress, Contests(bench)
         self._target, self._traffic = str(buckets[0].spec.target), digest_of(steps)[:12] if steps else None
+        self._paths = {bucket.path for bucket in buckets}
         self._defaults: dict[Bucket, Survey] = {}
         self._fields: dict[Bucket, _Field] = {}
 
     def run(self) -> None:
         self._report("tracing the defaults")
         self._survey()
-        for path in {bucket.path for bucket in self._buckets}:
+        for path in self._paths:
             self._save(path)
         for bucket in self._defaults:
             if not bucket.finished:
@@ -136,10 +137,10 @@ class _Search:
 
     def _survey(self) -> None:
         """Traces each bucket's default, and takes up the entries that still hold."""
+        recorded = {path: read_tunings(path).get(self._target, {}) for path in self._paths}
         tracing = []
         for bucket in self._buckets:
-            recorded = read_tunings(bucket.path).get(self._target, {})
-            entry = recorded.get(bucket.spec.short_name, {}).get(spell(bucket.bounds))
+            entry = recorded[bucket.path].get(bucket.spec.short_name, {}).get(spell(bucket.bounds))
             survey = functools.partial(self._programs.survey, bucket.spec, bucket.bounds)
             tracing.append((bucket, entry, survey({}), survey(entry.knobs if entry else {})))
         for bucket, entry, default, tuned in tracing:

@@ -144,6 +144,22 @@ def paged_batch(
     return arguments
 
 
+def batch_for(
+    params: AttentionParams,
+    q_lens: Sequence[int],
+    kv_lens: Sequence[int],
+    rng: np.random.Generator,
+    sizes: Mapping[str, int] | None = None,
+) -> dict[str, Any]:
+    """For whichever op has these params. The classic op takes one query for each sequence."""
+    if isinstance(params, PagedParams):
+        return paged_batch(params, kv_lens, rng, sizes)
+    if isinstance(params, RaggedParams):
+        return ragged_batch(params, q_lens, kv_lens, rng, sizes)
+    assert isinstance(params, ReadonlyParams)
+    return readonly_batch(params, q_lens, kv_lens, rng, sizes)
+
+
 def ragged_example(params: RaggedParams, sizes: Mapping[str, int], rng: np.random.Generator) -> dict[str, Any]:
     return ragged_batch(params, *_random_lengths(params, sizes, rng), rng, sizes)
 

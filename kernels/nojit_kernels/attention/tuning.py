@@ -3,15 +3,16 @@
 import functools
 import itertools
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
+from nojit.signature import Signature
 from nojit_aot.traffic import Step
 from nojit_aot.tuning.batches import Arguments, Batches
 from nojit_kernels.attention import paged, ragged, readonly
-from nojit_kernels.attention.batches import paged_batch, ragged_batch, readonly_batch
+from nojit_kernels.attention.batches import batch_for
 from nojit_kernels.attention.params import AttentionParams, PagedParams, RaggedParams, ReadonlyParams
 from nojit_kernels.attention.workloads import PagedCache, Workload, decodes
 
@@ -21,31 +22,26 @@ _STEPS_TIMED = 5
 _LONGEST_PREFILL = 8192
 _CHECKED_TOKENS = 160
 
-# Each op's signature, and its arguments for some lengths.
-_OPS: dict[type, tuple[Any, Any]] = {
-    RaggedParams: (ragged.signature, ragged_batch),
-    ReadonlyParams: (readonly.signature, readonly_batch),
-    PagedParams: (paged.signature, lambda params, q_lens, kv_lens, rng: paged_batch(params, kv_lens, rng)),
+_SIGNATURES: dict[type, Callable[[Any], Signature]] = {
+    RaggedParams: ragged.signature,
+    ReadonlyParams: readonly.signature,
+    PagedParams: paged.signature,
 }
 
 
 @functools.lru_cache(maxsize=2)
 def _cache_of(params: AttentionParams, device: str) -> PagedCache:
-    return PagedCache(params, _OPS[type(params)][0](params), device)
+    return PagedCache(params, _SIGNATURES[type(params)](params), device)
 
 
 def batches(params: AttentionParams, sizes: Mapping[str, range], steps: Sequence[Step]) -> Batches:
     """Servers pad their tables, so a bucket also gets few and short sequences. Only tokens have a floor."""
     bucket = {axis: served[-1] for axis, served in sizes.items()}
-    tokens, seqs, longest = (
-        sizes.get("tokens", sizes["seqs"]),
-        bucket["seqs"],
-        bucket["pages_per_seq"] * params.page_size,
-    )
+    tokens = sizes.get("tokens", sizes["seqs"])
+    seqs, longest = bucket["seqs"], bucket["pages_per_seq"] * params.page_size
 
     def on_host(workload: Workload) -> Arguments:
-        arguments: Arguments = _OPS[type(params)][1](params, *workload, np.random.default_rng(0))
-        return arguments
+        return batch_for(params, *workload, np.random.default_rng(0))
 
     def on_device(workload: Workload, device: str) -> list[Arguments]:
         return _cache_of(params, device).argument_sets(workload, bucket)

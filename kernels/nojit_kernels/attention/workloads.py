@@ -11,6 +11,7 @@ from nojit.signature import Signature
 from nojit_aot.tuning.batches import Arguments
 from nojit_aot.tuning.timing import input_sets
 from nojit_kernels.attention.params import AttentionParams
+from nojit_kernels.attention.triton.schedule import bucket_tokens
 
 # A server pads small batches to a size for which it has captured a graph.
 GRAPH_TOKEN_STEP, LARGEST_GRAPH = 8, 512
@@ -57,7 +58,7 @@ class PagedCache:
     def argument_sets(self, workload: Workload, bucket: Mapping[str, int]) -> list[Arguments]:
         """Enough, on pages of their own, that none is in L2 when its turn comes again. Tables fill the bucket."""
         (q_lens, kv_lens), page_size = workload, self._params.page_size
-        live, tokens, most_tokens = len(q_lens), sum(q_lens), bucket.get("tokens", bucket["seqs"])
+        live, tokens, most_tokens = len(q_lens), sum(q_lens), bucket_tokens(bucket)
         if tokens < min(LARGEST_GRAPH, most_tokens):
             tokens = min(tokens + -tokens % GRAPH_TOKEN_STEP, most_tokens)
         seqs = bucket["seqs"] if "tokens" in bucket else tokens

@@ -68,7 +68,8 @@ def _tiles_and_stages(params: AttentionParams, arch: CudaArch, tokens: int) -> t
     # less at the ends of a short window.
     small = tokens <= (_DECODE_TOKENS if row_bytes == 256 else _FEW_TOKENS)
     small |= (params.sliding_window or math.inf) <= _SHORT_WINDOW
-    return (64,) if row_bytes == 512 else (64, 128) if small else (128, 64), (4, 3, 5)
+    tiles = (64, 128) if small else (128, 64)
+    return (64,) if row_bytes == 512 else tiles, (4, 3, 5)
 
 
 def knobs(params: AttentionParams, arch: CudaArch, bucket: Mapping[str, int]) -> dict[str, tuple[int, ...]]:

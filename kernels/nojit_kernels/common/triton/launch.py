@@ -23,9 +23,8 @@ class Constants:
 @triton.jit
 def await_inputs(config: tl.constexpr) -> None:
     """Let the next kernel take its place on the GPU, and wait for the one before. No memory is touched sooner."""
-    if config.starts_early:
-        gdc_launch_dependents()
-        gdc_wait()
+    admit_next(config)
+    await_previous(config)
 
 
 @triton.jit
