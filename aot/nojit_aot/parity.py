@@ -17,6 +17,8 @@ from nojit_aot.errors import BuildError
 from nojit_aot.spec import OpSpec
 
 MAX_EXAMPLE_BYTES = 256 << 20
+# For a process that runs references while others have the cores: its threads would spin as they wait for one.
+ONE_THREAD = {"OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"}
 
 Results = tuple[NDArray[Any], ...]
 # From NumPy arguments by name, which it leaves unchanged, to NumPy results.

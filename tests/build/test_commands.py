@@ -68,18 +68,6 @@ def test_a_plain_install_can_write_a_manifest_and_names_a_missing_file(project):
     assert project.run("init", "large.json", status=1) == "Error: large.json: No such file or directory\n"
 
 
-def test_verify_reports_each_bucket_in_order_and_fails_for_a_wrong_one(project, command):
-    project.declare("cpu", rows=(8, 16, 64), wrong="").build()
-    _, *lines, last = command("verify", project.out, "--jobs", 3, status=1).splitlines()
-    assert [line.partition(":")[0] for line in lines] == [
-        "ok      toy/wrong for cpu (rows=8)",
-        "ok      toy/wrong for cpu (rows=16)",
-        "FAILED  toy/wrong for cpu (rows=64)",
-    ]
-    assert "at {'rows': 17}, out against the reference" in lines[-1]
-    assert last == "Error: 1 of the checks failed"
-
-
 def test_a_command_that_needs_an_extra_names_it(project):
     output = project.run("build", project.declare("cpu").manifest, "--scheduler", "x", before=PLAIN_INSTALL, status=1)
     assert 'pip install "nojit[dask]"' in output

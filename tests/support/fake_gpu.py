@@ -28,7 +28,7 @@ class FakeDriver:
     def __init__(self, capabilities=((9, 0),), shared_bytes=232448, version=13000):
         self.capabilities, self.shared_bytes, self.version = capabilities, shared_bytes, version
         self.modules, self.functions, self.opt_ins, self.launches = [], [], [], []
-        self.launch_status, self.stream = 0, 0
+        self.launch_status, self.stream, self.compute_mode, self.free_bytes = 0, 0, 0, 80 << 30
         self._thread = threading.local()
 
     def install(self, monkeypatch):
@@ -60,7 +60,7 @@ class FakeDriver:
 
     def cuDeviceGetAttribute(self, result, attribute, device):
         major, minor = self.capabilities[device]
-        result._obj.value = {16: 132, 75: major, 76: minor, 97: self.shared_bytes}[attribute]
+        result._obj.value = {16: 132, 20: self.compute_mode, 75: major, 76: minor, 97: self.shared_bytes}[attribute]
 
     def cuDevicePrimaryCtxRetain(self, result, device):
         result._obj.value = device + 1
@@ -76,6 +76,10 @@ class FakeDriver:
 
     def cuCtxPopCurrent_v2(self, result):
         result._obj.value = self.contexts.pop()
+
+    def cuMemGetInfo_v2(self, free, total):
+        free._obj.value = self.free_bytes
+        return 0 if self.contexts else 201
 
     def cuModuleLoadData(self, result, image):
         self.modules.append((self.contexts[-1], image))

@@ -14,11 +14,10 @@ from typing import Any
 from unittest import mock
 
 from nojit_aot.errors import TuningError, needing_extra
+from nojit_aot.parity import ONE_THREAD
 from nojit_aot.traffic import Step
 
 BENCH = "nojit_aot.tuning.bench:Bench"
-# The compilers have the other cores, and a reference's threads would spin while they wait for one.
-_ONE_THREAD = {"OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"}
 
 
 class OutOfTime(Exception):
@@ -72,7 +71,7 @@ class IsolatedBench:
         context = multiprocessing.get_context("spawn")
         self._connection, theirs = context.Pipe()
         process = context.Process(target=_serve, args=(theirs, self._bench), daemon=True)
-        with theirs, mock.patch.dict(os.environ, _ONE_THREAD):
+        with theirs, mock.patch.dict(os.environ, ONE_THREAD):
             process.start()
         self._process, self._ready = process, False
 
