@@ -45,7 +45,8 @@ def test_the_bench_runs_programs_through_the_loader(project, monkeypatch):
     monkeypatch.setattr(bench, "torch", types.SimpleNamespace(float32=None, uint8=torch.uint8, **stale_memory))
     for module in ("bench", "batches"):
         monkeypatch.setattr(f"nojit_aot.tuning.{module}.to_torch", lambda value, device: on_gpu(to_torch(value, "cpu")))
-    monkeypatch.setattr(torch.cuda, "graph_pool_handle", lambda: None)
+    monkeypatch.setattr(torch.cuda, "current_device", lambda: 0)
+    monkeypatch.setattr(timing, "_pool_keeper", lambda device: types.SimpleNamespace(pool=lambda: None))
     monkeypatch.setattr(timing, "capture", capture)
     monkeypatch.setattr(timing, "replay_us", float)
 

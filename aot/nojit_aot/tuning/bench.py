@@ -68,7 +68,6 @@ class Bench:
             rivals = {at: [functools.partial(op, **arguments) for arguments in inputs] for at, op in enumerate(ops)}
             for at, times in timing.samples_us(rivals, 1 + rounds, _BURST_US, _REST_S).items():
                 samples[at].append(times[1:])  # a graph's first replay also uploads it
-        torch.cuda.empty_cache()  # or the graphs' pools would add up
         return samples
 
     def _spoilt_outputs(self, spec: OpSpec, arguments: Arguments) -> dict[str, Any]:

@@ -42,6 +42,12 @@ def capture(calls: Sequence[Call], repeats: int, pool: Any = None) -> torch.cuda
     return graph
 
 
+@functools.cache
+def _pool_keeper(device: int) -> torch.cuda.CUDAGraph:
+    """Timed graphs never run together, so all share this one's memory. Torch does not reuse a pool with no graph."""
+    return capture([functools.partial(torch.zeros, 1, device=device)], 1)
+
+
 def replay_us(graph: torch.cuda.CUDAGraph) -> float:
     start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))  # type: ignore[no-untyped-call]
     torch.cuda._sleep(200_000)  # type: ignore[no-untyped-call]  # cycles; the graph is queued before the clock starts
@@ -56,8 +62,7 @@ def samples_us(
     rivals: Mapping[K, Sequence[Call]], rounds: int, burst_us: float = BURST_US, rest_s: float = REST_S
 ) -> dict[K, list[float]]:
     """Each rival's GPU time for a call in each round, from graph replays. Its calls are one for each set of inputs."""
-    # The graphs never run together, so they share their memory. The pool lasts only while one of them does.
-    pool = torch.cuda.graph_pool_handle()
+    pool = _pool_keeper(torch.cuda.current_device()).pool()
     graphs = {}
     for name, calls in rivals.items():
         for call in calls:
