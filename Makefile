@@ -31,7 +31,7 @@ test: $(VENV)/installed-dev
 # Needs an H100, the bundle, and vLLM in the venv for its FlashAttention-3. TRAFFIC names a log of steps.
 bench: $(VENV)/installed-dev
 	@mkdir -p build
-	$(BIN)/python benchmarks/attention.py "$(BUNDLE)" --jit --json build/attention.json $(if $(TRAFFIC),--traffic "$(TRAFFIC)")
+	$(BIN)/python benchmarks/attention.py "$(BUNDLE)" --jit --chunks --json build/attention.json $(if $(TRAFFIC),--traffic "$(TRAFFIC)")
 	$(BIN)/python benchmarks/chart.py build/attention.json docs/attention.svg
 	$(BIN)/python benchmarks/startup.py "$(BUNDLE)"
 

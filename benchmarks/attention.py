@@ -1,6 +1,6 @@
 """An attention op beside FlashAttention-3 and the hardware's floor, on one GPU in one run.
 
-    python benchmarks/attention.py BUNDLE [--op NAME]... [--traffic STEPS.jsonl] [--jit] [--json FILE]
+    python benchmarks/attention.py BUNDLE [--op NAME]... [--traffic STEPS.jsonl] [--chunks] [--jit] [--json FILE]
 
 FlashAttention-3 comes from vLLM's wheel, which must be importable. It writes the cache if our op does.
 """
@@ -20,7 +20,7 @@ from nojit import binding
 from nojit.dtypes import ITEMSIZES
 from nojit_aot.cuda.jit import bind_jit, current_gpu
 from timing import gpu_us, host_us
-from workloads import STANDARD, Server, Workload, sample_traffic
+from workloads import STANDARD, Server, Workload, sample_chunks, sample_traffic
 
 # Each side is within 1e-2 of the truth. Over an fp8 cache FlashAttention-3 also rounds queries and weights to fp8.
 AGREEMENT = {2: 1e-2, 1: 1e-1}
@@ -97,17 +97,17 @@ def report(contest: Contest, options: argparse.Namespace) -> dict[str, Any]:
         print(f"{name:28}{cells}{row['FlashAttention-3'] / row['nojit']:17.2f}x")
     print(f"geometric mean: {speedups(list(rows.values()))}")
     results: dict[str, Any] = {"workloads": rows}
-    if options.traffic:
-        workloads = sample_traffic(options.traffic, options.steps, options.seed)
-        results["traffic"] = steps = [
+    samples = {"traffic": sample_traffic(options.traffic, options.steps, options.seed)} if options.traffic else {}
+    samples |= {"chunks": sample_chunks(options.steps, options.seed)} if options.chunks else {}
+    for name, workloads in samples.items():
+        results[name] = steps = [
             contest.gpu_times(workload, 3) for workload in workloads if contest.server.serves(workload)
         ]
-        print(f"{len(steps)} steps of traffic: {speedups(steps)}; the floor is at {speedups(steps, 'floor')}")
+        print(f"{len(steps)} steps of {name}: {speedups(steps)}; the floor is at {speedups(steps, 'floor')}")
         if options.jit:
             print(f"  beside the JIT: {speedups(steps, 'JIT')}")
     results["host"] = contest.host_times()
     print("host µs:", {name: round(us, 1) for name, us in results["host"].items()})
-    torch.cuda.empty_cache()  # or the graphs' pools would add up over the ops
     return results
 
 
@@ -116,6 +116,7 @@ def main() -> None:
     parser.add_argument("bundle", type=Path)
     parser.add_argument("--op", action="append", help="by default, llama3-8b/attention")
     parser.add_argument("--traffic", type=Path, help="also time steps sampled from this log")
+    parser.add_argument("--chunks", action="store_true", help="also time random chunks over long contexts")
     parser.add_argument("--steps", type=int, default=50)
     parser.add_argument("--seed", type=int, default=2027)
     parser.add_argument("--rounds", type=int, default=7)

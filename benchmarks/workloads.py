@@ -28,6 +28,19 @@ def sample_traffic(path: Path, count: int, seed: int) -> list[Workload]:
     return random.Random(seed).sample(steps, min(count, len(steps)))
 
 
+def sample_chunks(count: int, seed: int) -> list[Workload]:
+    """A chunk of 8 to 2,048 queries after 1k to 30k keys, alone or beside up to 100 decodes. All are log-uniform."""
+    rng, workloads = random.Random(seed), []
+
+    def between(low: int, high: int) -> int:
+        return round(low * (high / low) ** rng.random())
+
+    for at in range(count):
+        queries, beside = between(8, 2048), [between(300, 3000) for _ in range(at % 2 * between(1, 100))]
+        workloads.append(Workload([1] * len(beside) + [queries], [*beside, queries + between(1000, 30000)]))
+    return workloads
+
+
 class Server(PagedCache):
     """An attention op of a bundle, with tables as large as its largest bucket."""
 

@@ -26,12 +26,13 @@ class Lengths(NamedTuple):
 def read_lengths(batch: Batch, seq: tl.tensor) -> Lengths:
     """The loads do not wait for `live`."""
     exists = seq < batch.seqs
+    kv_len = tl.load(batch.kv_lens + seq, exists, other=0)
     if batch.query_start_loc is None:
-        start, end = seq, seq + 1
+        # Servers pad with empty sequences. Their rows are blanked, and take no share of the programs.
+        start, end = seq, seq + (kv_len > 0)
     else:
         start = tl.load(batch.query_start_loc + seq, exists, other=0)
         end = tl.load(batch.query_start_loc + seq + 1, exists, other=0)
-    kv_len = tl.load(batch.kv_lens + seq, exists, other=0)
     start = tl.minimum(tl.maximum(start, 0), batch.tokens)
     end = tl.minimum(tl.maximum(end, start), batch.tokens)
     kv_len = tl.minimum(tl.maximum(kv_len, 0), batch.longest_context)

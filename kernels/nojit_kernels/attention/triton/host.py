@@ -18,6 +18,8 @@ from nojit_kernels.common.triton.launch import Constants
 
 # The last programs start late, where the planners were in their way. Memory is kept busy without them.
 _LATE_PROGRAMS = 4
+# The scratch has room for so many, and more waves than this would gain little.
+_SPLIT_PIECES_PER_PROGRAM = 4
 
 
 class _Cache(NamedTuple):
@@ -84,18 +86,17 @@ def _allocate(gpu: Gpu, config: Config, tokens: Size, seqs: Size) -> tuple[Any, 
     """The queues, the partial results, and the fields of their `Room`."""
     programs = gpu.multiprocessors * config.programs_per_multiprocessor
     runs = maximum((programs - _LATE_PROGRAMS) // config.kv_heads, 1) * config.runs_per_program
-    # Wide tiles of more than a share number fewer than the shares, and their pieces fewer than twice as many.
-    wide_shares = cdiv(programs * config.wide_pieces_per_program, config.kv_heads)
+    slots = cdiv(programs * _SPLIT_PIECES_PER_PROGRAM, config.kv_heads)
     first_wide_record = runs + seqs
-    records = first_wide_record + tokens // config.wide_tokens + seqs + wide_shares
-    partial_rows = 2 * (runs * config.narrow_tokens + wide_shares * config.slot_tokens)
+    records = first_wide_record + tokens // config.wide_tokens + seqs + slots
+    partial_rows = 2 * runs * config.narrow_tokens + slots * config.slot_tokens
     work = gpu.empty((1 + records, RECORD.value), "int32")
     partials = Partials(
         sums=gpu.empty((partial_rows, config.q_heads, config.head_dim), "float32"),
         statistics=gpu.empty((partial_rows, config.q_heads, 2), "float32"),
-        counters=gpu.empty((runs + 2 * wide_shares, config.kv_heads, PARTS.value), "int32"),
+        counters=gpu.empty((runs + slots, config.kv_heads, PARTS.value), "int32"),
     )
-    return work, partials, (runs, first_wide_record, records, programs, partials.counters.numel())
+    return work, partials, (runs, first_wide_record, records, slots, programs, partials.counters.numel())
 
 
 def _launch(
@@ -109,8 +110,7 @@ def _launch(
 
     live_at = None if batch.live is None else batch.live.shape[0] - 1
     new_strides = (0 if array is None else array.stride(0) for array in new)
-    token_programs = 0 if batch.live is None else cdiv(tokens, config.write_tokens)
-    prepare[(PLANNERS.value + token_programs,)](
+    prepare[(PLANNERS.value + cdiv(tokens, config.write_tokens),)](
         *new, cache.keys, *batch, out, lse, work, partials.counters, *new_strides, batch.tables.stride(0),
         out.stride(0), tokens, seqs, pages_per_seq * config.page_size, num_pages, *room, k_scale, v_scale, live_at,
         **options,

@@ -1,4 +1,4 @@
-"""Partial results of a tile whose keys were split. The program that finishes its piece last merges them all."""
+"""Partial results of a tile whose keys were split. They are merged once the last of its pieces is done."""
 
 from typing import NamedTuple
 
@@ -11,13 +11,18 @@ from nojit_kernels.attention.triton.tiles import Results, Rows, finish_rows, loc
 
 # A tile's rows may be computed in this many parts, which merge on their own.
 PARTS = tl.constexpr(2)
+# A counter's lower half counts the pieces that are done, and its upper has the slices that they promise to merge.
+_HALF = tl.constexpr(16)
+_DONE = tl.constexpr((1 << _HALF.value) - 1)
+# About 40 µs. A piece that is later than this may be waiting for our place on the GPU.
+_MOST_POLLS = tl.constexpr(64)
 
 
 class Partials(NamedTuple):
     # For each partial row and query head: the weighted sum of values [head_dim], and its peak and total [2].
     sums: tl.tensor
     statistics: tl.tensor
-    # For each split tile, KV head and part: the pieces that are done.
+    # For each split tile, KV head and part: see `_HALF`.
     counters: tl.tensor
 
 
@@ -41,13 +46,41 @@ def store_partials(
 
 
 @triton.jit
+def _counter(
+    partials: Partials, piece: Piece, kv_head: tl.tensor, part: tl.constexpr, config: tl.constexpr
+) -> tl.tensor:
+    return partials.counters + (piece.counter * config.kv_heads + kv_head) * PARTS + part
+
+
+@triton.jit
 def is_last_done(
     partials: Partials, piece: Piece, kv_head: tl.tensor, part: tl.constexpr, config: tl.constexpr
 ) -> tl.tensor:
     """Count this piece as done. The barrier and the atomic order every piece's stores before the last one's loads."""
     tl.debug_barrier()
-    counter = partials.counters + (piece.counter * config.kv_heads + kv_head) * PARTS + part
-    return tl.atomic_add(counter, 1, sem="acq_rel") == piece.splits - 1
+    return tl.atomic_add(_counter(partials, piece, kv_head, part, config), 1, sem="acq_rel") == piece.splits - 1
+
+
+@triton.jit
+def share_merge(
+    partials: Partials, piece: Piece, kv_head: tl.tensor, part: tl.constexpr, offer: tl.tensor, config: tl.constexpr
+) -> tl.tensor:
+    """As `is_last_done`, for rows that are merged in slices. Returns a bit for each slice that falls to this piece.
+
+    It waits for the last piece and then gets the slices in `offer`, which no other piece may offer. The last gets all
+    that were not promised when it arrived. A promise is withdrawn only if that has not yet happened.
+    """
+    tl.debug_barrier()
+    counter, promise = _counter(partials, piece, kv_head, part, config), offer << _HALF
+    seen = tl.atomic_add(counter, promise + 1, sem="acq_rel")
+    slices = ~(seen >> _HALF)
+    if seen & _DONE != piece.splits - 1:
+        polls = tl.where(offer != 0, _MOST_POLLS, 0)
+        while (polls > 0) & (seen & _DONE != piece.splits):
+            polls -= 1
+            seen = tl.atomic_add(counter, tl.where(polls > 0, 0, -promise), sem="acquire")
+        slices = tl.where(seen & _DONE == piece.splits, offer, 0)
+    return slices
 
 
 @triton.jit

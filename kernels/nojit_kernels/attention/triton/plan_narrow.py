@@ -19,6 +19,7 @@ from nojit_kernels.attention.triton.queues import Piece, Room, store_pieces
 _BLOCK = tl.constexpr(128)  # runs that are planned at once
 # What merging a piece costs, in KV tiles.
 _MERGE_COST = tl.constexpr(0.05)
+_SHORT_KEYS = tl.constexpr(512)
 
 
 @triton.jit
@@ -29,11 +30,16 @@ def narrow_tiles(lengths: Lengths, config: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def run_length(line: tl.tensor, beside_wide: tl.tensor, room: Room, config: tl.constexpr) -> tl.tensor:
-    """Alone, narrow work is one run for each program. Beside wide work, shorter runs fill the gaps."""
-    runs = tl.where(beside_wide, room.runs, room.runs // config.runs_per_program)
-    # Merging n pieces takes time in proportion to n, so the least length grows as the root of the whole.
+def run_length(line: tl.tensor, runs: tl.tensor) -> tl.tensor:
+    """For at most so many runs. Merging n pieces takes time in proportion to n, so the least grows as a root."""
     return tl.maximum(tl.cdiv(line, runs), tl.sqrt(line * _MERGE_COST).to(tl.int32) + 1)
+
+
+@triton.jit
+def run_length_beside_wide(line: tl.tensor, starters: tl.tensor, room: Room, config: tl.constexpr) -> tl.tensor:
+    """Short runs fill the gaps. Very short ones are worth having only if each has a program to start on it."""
+    one_each = tl.cdiv(line, tl.maximum(starters // config.kv_heads, 1))
+    return tl.maximum(run_length(line, room.runs), tl.minimum(one_each, _SHORT_KEYS // config.kv_tokens))
 
 
 @triton.jit

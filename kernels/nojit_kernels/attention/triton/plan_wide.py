@@ -13,9 +13,6 @@ from nojit_kernels.attention.triton.batch import (
 )
 from nojit_kernels.attention.triton.queues import Piece, Room, store_pieces
 
-# Merging a piece takes as long as attending to so many keys; and a piece of fewer than so many is not worth having.
-_MERGE_KEYS, _LEAST_KEYS = tl.constexpr(128), tl.constexpr(512)
-
 
 @triton.jit
 def wide_extent(lengths: Lengths, config: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
@@ -28,12 +25,10 @@ def wide_extent(lengths: Lengths, config: tl.constexpr) -> tuple[tl.tensor, tl.t
 
 
 @triton.jit
-def _cut(lengths: Lengths, share: tl.tensor, config: tl.constexpr) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    """A sequence's query tiles, the pieces that are set aside for each, and the KV tiles of a piece."""
+def _cut(lengths: Lengths, share: tl.tensor, config: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+    """A sequence's query tiles, and the pieces that are set aside for each."""
     query_tiles, kv_tiles = wide_extent(lengths, config)
-    worth_merging = tl.sqrt(kv_tiles * (_MERGE_KEYS / config.kv_tokens)).to(tl.int32)
-    piece_tiles = tl.maximum(tl.maximum(share, worth_merging), _LEAST_KEYS // config.kv_tokens)
-    return query_tiles, tl.cdiv(kv_tiles, piece_tiles), piece_tiles
+    return query_tiles, tl.cdiv(kv_tiles, share)
 
 
 @triton.jit
@@ -47,14 +42,14 @@ def _describe(
     config: tl.constexpr,
 ) -> Piece:
     """The piece of each `index` within its sequence. The last tile, which has the most keys, comes first."""
-    query_tiles, set_aside, piece_tiles = _cut(lengths, share, config)
+    query_tiles, set_aside = _cut(lengths, share, config)
     split = index % set_aside
     offset = (query_tiles - 1 - index // set_aside) * config.wide_tokens
     token_count = tl.minimum(lengths.q_len - offset, config.wide_tokens)
     position = lengths.kv_len - lengths.q_len + offset
     first_tile, kv_tiles = kv_tile_range(position, position + token_count, config)
-    splits = tl.cdiv(kv_tiles, piece_tiles)
-    first_tile += split * piece_tiles
+    splits = tl.cdiv(kv_tiles, share)
+    first_tile += split * share
     slot = first_slot + index - split
     return Piece(
         lengths.first_token + offset,
@@ -62,7 +57,7 @@ def _describe(
         seq,
         position,
         first_tile * config.kv_tokens,
-        tl.minimum((first_tile + tl.minimum(piece_tiles, kv_tiles)) * config.kv_tokens, position + token_count),
+        tl.minimum((first_tile + tl.minimum(share, kv_tiles)) * config.kv_tokens, position + token_count),
         tl.zeros_like(index),
         split,
         splits,
@@ -92,7 +87,7 @@ def plan_wide(
     """`share` is the most KV tiles for a piece, and `lengths` the first block's. Returns the number of pieces."""
     first_seq, slots, record = tl.zeros_like(share), tl.zeros_like(share), room.first_wide_record
     while first_seq < batch.live:
-        query_tiles, set_aside, _piece_tiles = _cut(lengths, share, config)
+        query_tiles, set_aside = _cut(lengths, share, config)
         # A slot has partial rows for one piece of a split tile.
         counts = query_tiles * set_aside
         slot_counts = tl.where(set_aside > 1, counts, 0)

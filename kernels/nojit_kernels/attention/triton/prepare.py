@@ -61,7 +61,7 @@ def _write_tokens(
     do_not_specialize=[
         "kv_lens", "block_tables", "query_start_loc", "counts", "lse", "key_stride", "value_stride",
         "table_stride", "out_stride", "tokens", "seqs", "longest_context", "num_pages",
-        "runs", "first_wide_record", "records", "programs", "counter_count",
+        "runs", "first_wide_record", "records", "slots", "programs", "counter_count",
     ]
 )  # fmt: skip
 def prepare(
@@ -87,6 +87,7 @@ def prepare(
     runs: tl.int32,
     first_wide_record: tl.int32,
     records: tl.int32,
+    slots: tl.int32,
     programs: tl.int32,
     counter_count: tl.int32,
     k_scale: tl.tensor,
@@ -100,11 +101,11 @@ def prepare(
     live = seqs if counts is None else tl.minimum(tl.load(counts + live_at), seqs)
     batch = Batch(kv_lens, query_start_loc, live, seqs, tokens, longest_context)
     if tl.program_id(0) < PLANNERS:
-        room = Room(runs, first_wide_record, records, programs, counter_count)
+        room = Room(runs, first_wide_record, records, slots, programs, counter_count)
         plan(tl.program_id(0), work, counters, batch, room, config)
-    elif counts is not None:
+    else:
         token = (tl.program_id(0) - PLANNERS) * config.write_tokens + tl.arange(0, config.write_tokens)
-        seq = find_sequences(batch, token, config)
+        seq = token if query_start_loc is None else find_sequences(batch, token, config)
         start, q_len, kv_len = read_lengths(batch, seq)
         exists, owned = token < tokens, (token >= start) & (token < start + q_len)
         if keys is not None:

@@ -23,6 +23,8 @@ class Room(NamedTuple):
     runs: tl.tensor
     first_wide_record: tl.tensor
     records: tl.tensor
+    # For the pieces of split wide tiles.
+    slots: tl.tensor
     # Of `attend`.
     programs: tl.tensor
     counters: tl.tensor

@@ -27,8 +27,7 @@ class Schedule:
     # The rest are knobs.
     kv_tokens: int
     stages: int
-    # How finely a batch with prefills is cut: the pieces and the runs that each program would get.
-    wide_pieces_per_program: int
+    # How finely the narrow work is cut in a batch with prefills.
     runs_per_program: int
     # What a narrow tile costs, if a wide one costs 100. Set low, it leaves narrow pieces to fill the tail.
     narrow_percent: int
@@ -79,7 +78,6 @@ def knobs(params: AttentionParams, arch: CudaArch, bucket: Mapping[str, int]) ->
     return {
         "kv_tokens": tiles,
         "stages": stages,
-        "wide_pieces_per_program": (2, 1, 3),
         "runs_per_program": (4, 2),
         "narrow_percent": (60, 40, 80),
         "start_tiles": (2, 1, 3) if ITEMSIZES[params.cache_dtype] == 1 else (1, 0, 2),

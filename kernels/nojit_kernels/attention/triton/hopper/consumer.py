@@ -187,8 +187,7 @@ def consume(
             sums, peak, total = _attend(channels, task, config)
             if not has_small_heads(config.dim_block):
                 arrive(channels.queries.freed, 0)
-            # Read again, so that the record's fields need no registers through the loop.
-            store_sums(sums, peak, total, read_piece(channels, items), kv_head, results, partials, consumer, config)
+            store_sums(sums, peak, total, channels, items, kv_head, results, partials, consumer, config)
         else:  # no rows for this consumer, which only lets the tiles pass
             arrive(channels.queries.freed, 0)
             for tile in range(tiles, tiles + last - first + 1):

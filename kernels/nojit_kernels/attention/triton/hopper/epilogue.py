@@ -5,13 +5,23 @@ from typing import Any
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
-from nojit_kernels.attention.triton.hopper.channels import CONSUMER_ROWS, has_small_heads, row_layout
-from nojit_kernels.attention.triton.merge import Partials, is_last_done, merge_rows, store_partials
-from nojit_kernels.attention.triton.queues import Piece
+from nojit_kernels.attention.triton.hopper.channels import (
+    CONSUMER_ROWS,
+    Channels,
+    await_item,
+    has_small_heads,
+    read_piece,
+    row_layout,
+)
+from nojit_kernels.attention.triton.merge import Partials, is_last_done, merge_rows, share_merge, store_partials
+from nojit_kernels.attention.triton.queues import NO_ITEM, Piece
 from nojit_kernels.attention.triton.tiles import Results, finish_rows, locate_rows, name_rows
 
 # A merge has 64 sums in flight for each thread.
 _MERGE_SUMS = gl.constexpr(64 * 128)
+_SLICE_ROWS = gl.constexpr(16)
+_SLICES = gl.constexpr(CONSUMER_ROWS.value // _SLICE_ROWS.value)
+# Past every tile, so that each access is masked.
 _NO_ROW = gl.constexpr(1024)
 
 
@@ -32,26 +42,52 @@ def row_numbers(consumer: gl.constexpr, layout: gl.constexpr) -> gl.tensor:
 
 @gluon.jit
 def _merge(
-    last: gl.tensor, piece: Piece, kv_head: gl.tensor, results: Results, partials: Partials,
-    consumer: gl.constexpr, rows: gl.constexpr, config: gl.constexpr,
+    first: gl.tensor, rows: gl.constexpr, piece: Piece, kv_head: gl.tensor, results: Results, partials: Partials,
+    config: gl.constexpr,
 ) -> None:  # fmt: skip
-    """Unless `last`, every access is masked."""
     across: gl.constexpr = min(config.dim_block // 4, 32)
     layout: gl.constexpr = gl.BlockedLayout([1, 1, 4], [1, 32 // across, across], [4, 1, 1], [2, 1, 0])
     row = gl.arange(0, rows, gl.SliceLayout(1, gl.SliceLayout(1, layout)))
     dim = gl.arange(0, config.dim_block, gl.SliceLayout(0, gl.SliceLayout(1, layout)))
     splits: gl.constexpr = _MERGE_SUMS // (rows * config.dim_block)
     split = gl.arange(0, splits, gl.SliceLayout(0, gl.SliceLayout(2, layout)))[None, :][:, :, None]
+    merge_rows(first + row, split, dim, piece, kv_head, results, partials, config)
+
+
+@gluon.jit
+def _merge_few_rows(
+    piece: Piece, kv_head: gl.tensor, results: Results, partials: Partials, config: gl.constexpr
+) -> None:
+    """A program with nothing more to do goes through the motions, which brings the code into L2 for the last."""
+    last = is_last_done(partials, piece, kv_head, 0, config)
+    if last or piece.successor == 0:
+        for first in range(0, piece.token_count * config.group, config.decode_rows):
+            _merge(gl.where(last, first, _NO_ROW), config.decode_rows, piece, kv_head, results, partials, config)
+
+
+@gluon.jit
+def _merge_in_slices(
+    idle: gl.tensor, piece: Piece, kv_head: gl.tensor, results: Results, partials: Partials, consumer: gl.constexpr,
+    config: gl.constexpr,
+) -> None:  # fmt: skip
+    """One multiprocessor takes a microsecond to read each piece's sums, so those with nothing more to do help."""
+    offer = 0
+    for number in gl.static_range(_SLICES):
+        offer |= (idle & ((consumer * _SLICES + number) % piece.splits == piece.split)).to(gl.int32) << number
+    slices = share_merge(partials, piece, kv_head, consumer, offer, config)
     end = gl.minimum(piece.token_count * config.group, (consumer + 1) * CONSUMER_ROWS)
-    for first in range(consumer * CONSUMER_ROWS, end, rows):
-        merge_rows(gl.where(last, first, _NO_ROW) + row, split, dim, piece, kv_head, results, partials, config)
+    for first in range(consumer * CONSUMER_ROWS, end, _SLICE_ROWS):
+        if slices & 1:
+            _merge(first, _SLICE_ROWS, piece, kv_head, results, partials, config)
+        slices >>= 1
 
 
 @gluon.jit
 def store_sums(
-    sums: gl.tensor, peak: gl.tensor, total: gl.tensor, piece: Piece, kv_head: gl.tensor, results: Results,
-    partials: Partials, consumer: gl.constexpr, config: gl.constexpr,
+    sums: gl.tensor, peak: gl.tensor, total: gl.tensor, channels: Channels, items: gl.tensor, kv_head: gl.tensor,
+    results: Results, partials: Partials, consumer: gl.constexpr, config: gl.constexpr,
 ) -> None:  # fmt: skip
+    piece = read_piece(channels, items)  # again, so that its fields need no registers through the loop
     layout: gl.constexpr = sums.type.layout
     rows = name_rows(row_numbers(consumer, layout), piece, kv_head, config)
     peak, total = (
@@ -68,11 +104,9 @@ def store_sums(
     else:
         dim = gl.arange(0, config.dim_block, gl.SliceLayout(0, layout))
         store_partials(partials, piece, rows, dim, sums, peak, total, config)
-        last = is_last_done(partials, piece, kv_head, consumer, config)
         # A decode has few rows and may have many pieces, and a prefill the reverse.
-        if consumer == 0 and piece.token_count * config.group <= 16:
-            # A program with nothing more to do goes through the motions, which brings the code into L2 for the last.
-            if last or piece.successor == 0:
-                _merge(last, piece, kv_head, results, partials, consumer, config.decode_rows, config)
-        elif last:
-            _merge(last, piece, kv_head, results, partials, consumer, 16, config)
+        if consumer == 0 and piece.token_count * config.group <= _SLICE_ROWS:
+            _merge_few_rows(piece, kv_head, results, partials, config)
+        else:
+            idle = await_item(channels, items + 1) == NO_ITEM
+            _merge_in_slices(idle, piece, kv_head, results, partials, consumer, config)
