@@ -51,8 +51,7 @@ def plan_of(spec, q_lens, kv_lens):
     for run in narrow:
         while run[-1].successor:
             run.append(pieces[run[-1].successor])
-    plain = [[piece._asdict() for piece in run] for run in (*narrow, pieces[first_wide // heads : wide_end // heads])]
-    return Plan(plain[:-1], plain[-1], starters, len(sums), len(counters))
+    return Plan(narrow, pieces[first_wide // heads : wide_end // heads], starters, len(sums), len(counters))
 
 
 @pytest.fixture
@@ -77,21 +76,19 @@ def test_pieces_cover_every_key_once_and_fit_the_scratch(planned, seed):
 
     tiles = collections.defaultdict(list)
     for piece in itertools.chain(plan.wide, *plan.narrow):
-        if piece["token_count"]:
-            tiles[piece["first_token"], piece["token_count"]].append(piece)
+        if piece.token_count:
+            tiles[piece.first_token, piece.token_count].append(piece)
     assert sorted(first + at for first, count in tiles for at in range(count)) == list(range(sum(q_lens)))
     rows, counters = [], []
     for (_, count), pieces in tiles.items():
-        first, *_ = pieces = sorted(pieces, key=lambda piece: piece["kv_begin"])
-        assert [(piece["split"], piece["splits"]) for piece in pieces] == [
-            (at, len(pieces)) for at in range(len(pieces))
-        ]
-        assert first["kv_begin"] <= (max(first["first_position"] - window + 1, 0) if window else 0)
-        ends = [*(piece["kv_begin"] for piece in pieces[1:]), first["first_position"] + count]
-        assert [piece["kv_end"] for piece in pieces] == ends
+        first, *_ = pieces = sorted(pieces, key=lambda piece: piece.kv_begin)
+        assert [(piece.split, piece.splits) for piece in pieces] == [(at, len(pieces)) for at in range(len(pieces))]
+        assert first.kv_begin <= (max(first.first_position - window + 1, 0) if window else 0)
+        ends = [*(piece.kv_begin for piece in pieces[1:]), first.first_position + count]
+        assert [piece.kv_end for piece in pieces] == ends
         if len(pieces) > 1:
-            rows += range(first["first_row"], first["first_row"] + count * len(pieces))
-            counters.append(first["counter"])
+            rows += range(first.first_row, first.first_row + count * len(pieces))
+            counters.append(first.counter)
     for used, room in (rows, plan.rows), (counters, plan.counters):
         assert len(set(used) & set(range(room))) == len(used)
 

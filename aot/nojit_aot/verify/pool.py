@@ -50,14 +50,12 @@ def room_for(largest: int, platform: str) -> int:
 
 
 def _room_on_gpu(largest: int) -> int:
-    handle, mode, free = c_int(), c_int(), c_size_t()
-    driver.call("cuDeviceGet", byref(handle), 0)
-    driver.call("cuDeviceGetAttribute", byref(mode), _COMPUTE_MODE, handle.value)
-    if mode.value != _SHARED_BY_PROCESSES:
+    handle = driver.query("cuDeviceGet", c_int, 0)
+    if driver.query("cuDeviceGetAttribute", c_int, _COMPUTE_MODE, handle) != _SHARED_BY_PROCESSES:
         return 1  # and a context in this process would shut that one out
     with driver.device(0).made_current():
-        driver.call("cuMemGetInfo_v2", byref(free), byref(c_size_t()))
-    return free.value // (_GPU_COPIES * largest)
+        free = driver.query("cuMemGetInfo_v2", c_size_t, byref(c_size_t()))
+    return free // (_GPU_COPIES * largest)
 
 
 def _pool(platform: str, count: int) -> Executor:

@@ -5,7 +5,7 @@ import ctypes
 import functools
 import threading
 from collections.abc import Iterator
-from ctypes import byref, c_char_p, c_int, c_void_p
+from ctypes import byref, c_char_p, c_int, c_size_t, c_void_p
 from typing import Any
 
 from nojit.errors import DeviceError
@@ -47,7 +47,7 @@ def call(name: str, *args: Any) -> None:
         raise failure(library(), name, status)
 
 
-def _query(name: str, kind: type[c_int | c_void_p], *args: Any) -> int:
+def query(name: str, kind: type[c_int | c_size_t | c_void_p], *args: Any) -> int:
     """The result of a call whose first parameter receives it."""
     result = kind()
     call(name, byref(result), *args)
@@ -56,12 +56,12 @@ def _query(name: str, kind: type[c_int | c_void_p], *args: Any) -> int:
 
 def version() -> tuple[int, int]:
     """The newest CUDA release that the driver supports."""
-    return divmod(_query("cuDriverGetVersion", c_int) // 10, 100)
+    return divmod(query("cuDriverGetVersion", c_int) // 10, 100)
 
 
 def current_ordinal() -> int:
     """The device of this thread's context, or the first."""
-    return _query("cuCtxGetDevice", c_int) if _query("cuCtxGetCurrent", c_void_p) else 0
+    return query("cuCtxGetDevice", c_int) if query("cuCtxGetCurrent", c_void_p) else 0
 
 
 class Device:
@@ -69,7 +69,7 @@ class Device:
 
     def __init__(self, ordinal: int) -> None:
         self.ordinal = ordinal
-        self._handle = _query("cuDeviceGet", c_int, ordinal)
+        self._handle = query("cuDeviceGet", c_int, ordinal)
         self.capability = self._attribute(_CAPABILITY_MAJOR), self._attribute(_CAPABILITY_MINOR)
         self.multiprocessors = self._attribute(_MULTIPROCESSOR_COUNT)
         self.shared_bytes = self._attribute(_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN)
@@ -78,7 +78,7 @@ class Device:
 
     @functools.cached_property
     def context(self) -> int:
-        return _query("cuDevicePrimaryCtxRetain", c_void_p, self._handle)
+        return query("cuDevicePrimaryCtxRetain", c_void_p, self._handle)
 
     @contextlib.contextmanager
     def made_current(self) -> Iterator[None]:
@@ -86,7 +86,7 @@ class Device:
         try:
             yield
         finally:
-            _query("cuCtxPopCurrent_v2", c_void_p)
+            query("cuCtxPopCurrent_v2", c_void_p)
 
     def function(self, kernel: Kernel, cubin: bytes) -> int:
         """Modules are never unloaded: a captured graph may outlive the bundle."""
@@ -97,12 +97,12 @@ class Device:
             return self._functions[kernel]
 
     def _attribute(self, attribute: int) -> int:
-        return _query("cuDeviceGetAttribute", c_int, attribute, self._handle)
+        return query("cuDeviceGetAttribute", c_int, attribute, self._handle)
 
 
 def _load(kernel: Kernel, cubin: bytes) -> int:
-    module = _query("cuModuleLoadData", c_void_p, cubin)
-    function = _query("cuModuleGetFunction", c_void_p, c_void_p(module), kernel.name.encode())
+    module = query("cuModuleLoadData", c_void_p, cubin)
+    function = query("cuModuleGetFunction", c_void_p, c_void_p(module), kernel.name.encode())
     if kernel.shared_bytes > _DEFAULT_SHARED_BYTES:
         call("cuFuncSetAttribute", c_void_p(function), _FUNCTION_MAX_DYNAMIC_SHARED_BYTES, kernel.shared_bytes)
     return function

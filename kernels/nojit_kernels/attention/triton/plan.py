@@ -42,6 +42,7 @@ def plan(
     # The last sequence has no other to start on.
     narrow, wide = tl.maximum(tl.sum(each_narrow) - config.start_tiles, 0), tl.sum(each_wide)
 
+    # Alone, narrow work is one run for each program.
     run_tiles, starters = run_length(narrow, room.runs // config.runs_per_program), room.programs
     if wide > 0:
         # Narrow pieces wait for memory and wide ones for the matrix units, so some programs start on each kind.

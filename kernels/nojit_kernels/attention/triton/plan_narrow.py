@@ -19,6 +19,7 @@ from nojit_kernels.attention.triton.queues import Piece, Room, store_pieces
 _BLOCK = tl.constexpr(128)  # runs that are planned at once
 # What merging a piece costs, in KV tiles.
 _MERGE_COST = tl.constexpr(0.05)
+# A run with fewer keys spends most of its time on starting and merging.
 _SHORT_KEYS = tl.constexpr(512)
 
 
