@@ -43,13 +43,14 @@ check-newest:
 	$(NEWEST_PYTHON) -m venv --clear .venv-newest
 	.venv-newest/bin/python -m pip install --quiet --upgrade --editable ".[build]" jax triton pytest pytest-xdist
 	.venv-newest/bin/python -m pip list | grep -E '^(jax|triton) '
-	.venv-newest/bin/pytest tests/examples
+	.venv-newest/bin/pytest tests/project/examples
 	.venv-newest/bin/nojit build shapes/llama3-8b.toml shapes/llama3-8b-vllm.toml --target cuda:sm90 --out build/newest
 
 lint: $(VENV)/installed-dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+	$(BIN)/lint-imports --no-cache
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)

@@ -17,8 +17,8 @@ import torch
 
 from flash_attention import SPLIT_SETTINGS, FlashAttention
 from nojit import binding
-from nojit.dtypes import ITEMSIZES
-from nojit_aot.cuda.jit import bind_jit, current_gpu
+from nojit.format.dtypes import ITEMSIZES
+from nojit_aot.backends.cuda.jit import bind_jit, current_gpu
 from timing import gpu_us, host_us
 from workloads import STANDARD, Server, Workload, sample_chunks, sample_traffic
 

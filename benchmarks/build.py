@@ -19,7 +19,7 @@ import click
 import psutil
 import tomlkit
 
-from nojit.index import Index
+from nojit.format.index import Index
 
 
 class Cost(NamedTuple):

@@ -24,7 +24,7 @@ CLOCKS = {"wall": time.perf_counter, "cpu": time.process_time}
 
 
 def spec_and_variant(case):
-    from nojit.index import Index
+    from nojit.format.index import Index
     from nojit_aot.spec import OpSpec
 
     spec = OpSpec.from_entry(case["op"], case["target"], Index(case["bundle"])[case["target"]].ops[case["op"]])
@@ -42,7 +42,7 @@ def from_jit(case):
     from nojit.binding import bind
     from nojit.xla.convention import donated
     from nojit.xla.padding import scalar_arrays
-    from nojit_aot.xla.trace import bucket_function
+    from nojit_aot.backends.xla.trace import bucket_function
 
     spec, variant = spec_and_variant(case)
     function = jax.jit(bucket_function(spec, variant), donate_argnums=donated(spec.signature))

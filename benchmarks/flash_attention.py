@@ -12,7 +12,7 @@ import triton
 import triton.language as tl
 from vllm.vllm_flash_attn.flash_attn_interface import flash_attn_varlen_func, get_scheduler_metadata
 
-from nojit_kernels.attention.workloads import RAGGED_NAMES
+from nojit_kernels.attention.testing.workloads import RAGGED_NAMES
 from workloads import Server, Workload
 
 # 0 lets it choose; vLLM passes 32 under CUDA graphs. The faster one counts.

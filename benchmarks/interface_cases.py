@@ -6,9 +6,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from nojit import Bundle, LoadedOp
-from nojit.schema import decode
+from nojit.format.schema import decode
 from nojit_aot import Op
-from nojit_kernels.attention import batches, paged, ragged, readonly
+from nojit_kernels.attention import paged, ragged, readonly
+from nojit_kernels.attention.testing import batches
 from nojit_kernels.candidates.ops import MASK, SELECT
 from nojit_kernels.nsa.op import OP as NSA
 

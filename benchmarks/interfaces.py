@@ -29,8 +29,8 @@ import torch
 import nojit
 from interface_cases import OPS, Case, cases
 from nojit import binding
+from nojit.tensors import to_torch
 from nojit.xla.convention import donated
-from nojit_aot.cuda.tensors import to_torch
 from nojit_aot.tuning.timing import REST_S, capture
 
 NEW_SHAPES = 3

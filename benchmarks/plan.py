@@ -15,9 +15,8 @@ from pathlib import Path
 import click
 
 from nojit.stats import Record
-from nojit_aot.planning.axis import padding, plan_axis
-from nojit_aot.planning.logs import count_steps
-from nojit_aot.traffic import read_steps
+from nojit_aot.buckets.axis import padding, plan_axis
+from nojit_kernels.attention.step_logs import STEP_LOG, count_steps
 
 PAGE_SIZE = 16
 
@@ -68,7 +67,7 @@ def main(log, steps):
     print(record_cost())
     print("Padding of the second half's tokens, planned on the first:")
     print("buckets  planned  powers of two  ratio")
-    batches = list(read_steps(log))
+    batches = list(STEP_LOG.read(log))
     for count in (2, 4, 6, 8, 12):
         print(held_out(batches, count))
 

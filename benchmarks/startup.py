@@ -33,8 +33,8 @@ def first_result_seconds(way: str, bundle: Path) -> float:
     if way == "artifact":
         nojit.load(bundle)[OP](**batch)
     else:
-        from nojit.index import Index
-        from nojit_aot.cuda.jit import bind_jit, current_gpu
+        from nojit.format.index import Index
+        from nojit_aot.backends.cuda.jit import bind_jit, current_gpu
         from nojit_aot.spec import OpSpec
 
         target = "cuda:sm{}{}".format(*torch.cuda.get_device_capability())

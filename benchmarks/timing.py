@@ -6,7 +6,8 @@ from collections.abc import Mapping, Sequence
 
 import torch
 
-from nojit_aot.tuning.timing import ROTATION_BYTES, Call, samples_us
+from nojit_aot.tuning.batches import ROTATION_BYTES
+from nojit_aot.tuning.timing import Call, samples_us
 
 __all__ = ["ROTATION_BYTES", "Call", "gpu_us", "host_us"]
 

@@ -15,7 +15,7 @@ from rich import box
 from rich.console import Console
 from rich.table import Table
 
-from nojit.dtypes import ITEMSIZES
+from nojit.format.dtypes import ITEMSIZES
 from nojit_aot import Target
 from nojit_kernels.attention.pallas.machine import Machine
 from nojit_kernels.attention.pallas.ragged import tiling_for, write_and_attend

@@ -5,10 +5,10 @@ from pathlib import Path
 from typing import Any
 
 import nojit
-from nojit.index import Index
+from nojit.format.index import Index
 from nojit_aot.spec import OpSpec
-from nojit_aot.traffic import read_steps
-from nojit_kernels.attention.workloads import PagedCache, Workload, decodes
+from nojit_kernels.attention.step_logs import STEP_LOG
+from nojit_kernels.attention.testing.workloads import PagedCache, Workload, decodes
 
 STANDARD = {
     "decode 1 x 1k": decodes(1, 1024),
@@ -24,7 +24,7 @@ STANDARD = {
 
 
 def sample_traffic(path: Path, count: int, seed: int) -> list[Workload]:
-    steps = [Workload(list(step.q_lens), list(step.kv_lens)) for step in read_steps(path)]
+    steps = [Workload(list(step.q_lens), list(step.kv_lens)) for step in STEP_LOG.read(path)]
     return random.Random(seed).sample(steps, min(count, len(steps)))
 
 

@@ -1,30 +1,48 @@
 """The build side of nojit. These names are what the author of an op needs; importing them loads no compiler."""
 
-from nojit.schema import Count, SchemaError
-from nojit.signature import Array, Rule, Scalar, Signature
-from nojit_aot.op import Gpu, Op, Tuner, Xla, dtype_among
-from nojit_aot.step import Leaf, jax_step
-from nojit_aot.symbolic import Size, Sym, cdiv, element, maximum, minimum, symbols
-from nojit_aot.targets import Target
+from nojit.format.dtypes import ITEMSIZES
+from nojit.format.expr import Expr
+from nojit.format.schema import Count, SchemaError, decode
+from nojit.format.signature import Array, Rule, Scalar, Signature
+from nojit.xla.chips import CHIPS as TPU_CHIPS
+from nojit_aot.authoring.op import Gpu, Op, Tuner, Xla, dtype_among
+from nojit_aot.authoring.step import Leaf, jax_step
+from nojit_aot.authoring.step_logs import StepLog
+from nojit_aot.authoring.symbolic import Size, Sym, cdiv, element, expr_of, maximum, minimum, symbols
+from nojit_aot.authoring.targets import CudaArch, Target
+from nojit_aot.errors import LogError, ModelError
+from nojit_aot.tuning.batches import Arguments, Batches, input_sets
 
 __all__ = [
+    "ITEMSIZES",
+    "TPU_CHIPS",
+    "Arguments",
     "Array",
+    "Batches",
     "Count",
+    "CudaArch",
+    "Expr",
     "Gpu",
     "Leaf",
+    "LogError",
+    "ModelError",
     "Op",
     "Rule",
     "Scalar",
     "SchemaError",
     "Signature",
     "Size",
+    "StepLog",
     "Sym",
     "Target",
     "Tuner",
     "Xla",
     "cdiv",
+    "decode",
     "dtype_among",
     "element",
+    "expr_of",
+    "input_sets",
     "jax_step",
     "maximum",
     "minimum",

@@ -14,6 +14,10 @@ class BuildError(Error):
     """An artifact could not be made."""
 
 
+class WorkerError(BuildError):
+    """A worker process crashed or hung."""
+
+
 class LogError(Error):
     """A log of traffic cannot be read, or cannot be planned from."""
 
@@ -28,7 +32,7 @@ class ModelError(Error):
 
 @contextlib.contextmanager
 def needing_extra(extra: str) -> Iterator[None]:
-    """Around an import of what a plain install lacks."""
+    """Turn a failed import inside into an error that names the `extra` to install."""
     try:
         yield
     except ModuleNotFoundError as error:

@@ -1,13 +1,22 @@
-"""Read a user's file in bounded memory, and write one that is at all times whole."""
+"""Read a user's file in bounded memory, replace a file atomically, and hash plain data."""
 
+import contextlib
 import errno
+import functools
+import hashlib
+import itertools
 import os
 import secrets
+from collections.abc import Iterator
 from pathlib import Path
+
+from nojit_aot.errors import LogError
+
+MAX_LINE_CHARACTERS = 1 << 24
 
 
 def read_at_most(path: Path, most_bytes: int) -> bytes:
-    """A pipe will do too. More than that is an `OSError`, like any other fault of a file."""
+    """Read a file or a pipe. One that has more than `most_bytes` raises `OSError`."""
     with path.open("rb") as file:
         content = file.read(most_bytes + 1)
     if len(content) > most_bytes:
@@ -16,7 +25,7 @@ def read_at_most(path: Path, most_bytes: int) -> bytes:
 
 
 def replace_file(path: Path, content: bytes, partial: Path | None = None) -> None:
-    """The content is first written to `partial`, which must not exist."""
+    """Replace `path` atomically. The content is first written to `partial`, which must not exist."""
     partial = partial or path.with_name(f".{secrets.token_hex(8)}.partial")
     try:
         with partial.open("xb") as file:
@@ -26,3 +35,28 @@ def replace_file(path: Path, content: bytes, partial: Path | None = None) -> Non
         partial.replace(path)
     finally:
         partial.unlink(missing_ok=True)
+
+
+def digest_of(*parts: object) -> str:
+    """Return the SHA-256 of plain data, by its `repr`."""
+    return hashlib.sha256(ascii(parts).encode()).hexdigest()
+
+
+@contextlib.contextmanager
+def open_log(path: Path) -> Iterator[Iterator[str]]:
+    """Give the file's lines, cut at `MAX_LINE_CHARACTERS`. A `LogError` that is raised inside gains the file's name."""
+    try:
+        with path.open(encoding="utf-8-sig") as file:
+            yield iter(functools.partial(file.readline, MAX_LINE_CHARACTERS), "")
+    except UnicodeDecodeError as error:
+        raise LogError(f"{path}: not UTF-8 text ({error.reason}); save or unpack it so") from None
+    except LogError as error:
+        raise LogError(f"{path}: {error}") from None
+
+
+def peek(lines: Iterator[str]) -> tuple[str, Iterator[str]]:
+    """Return the first line that has text, and all the lines again, since a pipe cannot be read twice."""
+    for blank, line in enumerate(lines):
+        if line.strip():
+            return line.strip(), itertools.chain(itertools.repeat("\n", blank), [line], lines)
+    return "", lines

@@ -6,9 +6,9 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from nojit.errors import ArgumentError
-from nojit.expr import evaluate, show
-from nojit.schema import suggest
-from nojit.signature import Array, Scalar, Signature
+from nojit.format.expr import evaluate, show
+from nojit.format.schema import suggest
+from nojit.format.signature import Array, Scalar, Signature
 
 Shape = tuple[int, ...]
 
@@ -72,7 +72,12 @@ def named_sizes(arrays: Sequence[Array], named: Mapping[str, Any]) -> dict[str, 
 
 
 def shape_of(array: Array, values: Mapping[str, Any]) -> Shape:
-    return tuple([evaluate(dimension, values) for dimension in array.shape])
+    return tuple([size if type(size) is int else evaluate(size, values) for size in array.shape])
+
+
+def contiguous_strides(shape: tuple[Any, ...]) -> tuple[Any, ...]:
+    """Return the row-major strides of `shape`, in elements. The sizes may be symbolic."""
+    return tuple([math.prod(shape[dimension + 1 :]) for dimension in range(len(shape))])
 
 
 def scalar_bounds(scalar: Scalar, values: Mapping[str, Any]) -> tuple[float, float]:

@@ -4,13 +4,13 @@ import os
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from nojit.blobs import read_blob
 from nojit.errors import CorruptBundleError, IncompatibleBundleError, UnknownOpError
-from nojit.index import Index, TargetEntry
+from nojit.format.blobs import read_blob
+from nojit.format.index import Index, TargetEntry
+from nojit.format.schema import suggest
 from nojit.installed import find_bundle
 from nojit.op import LoadedOp
 from nojit.runtime import PLATFORMS, Options, Runtime, find_runtime, platform_of
-from nojit.schema import suggest
 
 
 class Bundle(Mapping[str, LoadedOp]):

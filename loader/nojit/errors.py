@@ -1,5 +1,8 @@
 """The errors that nojit raises on purpose."""
 
+import contextlib
+from collections.abc import Iterator
+
 
 class Error(Exception):
     """The base of all of nojit's errors."""
@@ -29,3 +32,12 @@ class UnknownOpError(Error, KeyError):
     """The bundle has no op of that name."""
 
     __str__ = Exception.__str__  # KeyError would quote the whole message
+
+
+@contextlib.contextmanager
+def naming_errors(op_name: str) -> Iterator[None]:
+    """Put the op's name in front of any `ArgumentError` that is raised inside."""
+    try:
+        yield
+    except ArgumentError as error:
+        raise ArgumentError(f"{op_name}: {error}") from None

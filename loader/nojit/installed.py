@@ -6,7 +6,7 @@ import sys
 from pathlib import Path
 
 from nojit.errors import CorruptBundleError
-from nojit.index import INDEX_NAME
+from nojit.format.index import INDEX_NAME
 
 # Wheels share this folder, and hold no code. `importlib.metadata` alone would take longer than a load.
 FOLDER = "nojit_bundles"

@@ -2,29 +2,28 @@
 
 import abc
 import bisect
-import contextlib
 import numbers
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from types import MappingProxyType
 from typing import Any
 
 from nojit.errors import ArgumentError, NoBucketError
-from nojit.index import OpEntry, Variant
-from nojit.schema import suggest
+from nojit.format.index import OpEntry, Variant
+from nojit.format.schema import suggest
 
 
 class LoadedOp(abc.ABC):
     """An op of a bundle, ready to call."""
 
     def __init__(self, name: str, entry: OpEntry) -> None:
-        from nojit.stats import Record  # late: by now a framework has paid for its imports
+        from nojit.stats import CallStats  # late: by now a framework has paid for its imports
 
         self.name = name
         self.params: Mapping[str, Any] = MappingProxyType(entry.params)
         self.buckets: Mapping[str, tuple[int, ...]] = MappingProxyType(entry.buckets)
         self.signature = entry.signature
         self._entry = entry
-        self._record = Record(name, tuple(entry.buckets))
+        self._stats = CallStats(name, tuple(entry.buckets))
         self._axes = (*entry.buckets, *entry.static)
         self._variants = {
             tuple((variant.bucket | variant.static)[axis] for axis in self._axes): variant for variant in entry.variants
@@ -67,23 +66,16 @@ class LoadedOp(abc.ABC):
 
     def stats(self) -> dict[str, Any]:
         """This op's part of `Bundle.stats`."""
-        return self._record.summary() | {"params": dict(self.params)}
+        return self._stats.summary() | {"params": dict(self.params)}
 
     def __repr__(self) -> str:
         return f"<{type(self).__name__} {self.name}>"
-
-    @contextlib.contextmanager
-    def _naming_errors(self) -> Iterator[None]:
-        try:
-            yield
-        except ArgumentError as error:
-            raise ArgumentError(f"{self.name}: {error}") from None
 
     def _choose(self, sizes: Mapping[str, int]) -> Variant:
         try:
             return self._variants[tuple([self._fit(axis, sizes[axis]) for axis in self._axes])]
         except NoBucketError as error:
-            self._record.miss(sizes, error)
+            self._stats.miss(sizes, error)
             raise
 
     def _fit(self, axis: str, size: int) -> int:

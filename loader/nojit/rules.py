@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 
 from nojit.errors import ArgumentError, CorruptBundleError
-from nojit.expr import ELEMENT, OPERATORS, Operators, evaluate
-from nojit.signature import Rule, Signature
+from nojit.format.expr import ELEMENT, OPERATORS, Operators, evaluate
+from nojit.format.signature import Rule, Signature
 
 
 def _element(array: Any, offset: Any) -> Any:

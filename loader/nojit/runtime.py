@@ -4,12 +4,13 @@ import importlib
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple, Protocol
 
-from nojit.blobs import Blob
-from nojit.index import OpEntry, TargetEntry
+from nojit.format.blobs import Blob
+from nojit.format.index import OpEntry, TargetEntry
 from nojit.op import LoadedOp
 
-# In the order of preference. A module is imported only if the bundle has a target of its platform.
-PLATFORMS = {"cuda": "nojit.cuda.runtime", "tpu": "nojit.xla.runtime", "cpu": "nojit.xla.runtime"}
+# Each platform's back end, in the order in which `load` prefers them. A back end is a folder of that name in `nojit`,
+# and another in `nojit_aot.backends`. It is imported only if a bundle has a target of its platform.
+PLATFORMS = {"cuda": "cuda", "tpu": "xla", "cpu": "xla"}
 
 
 class Options(NamedTuple):
@@ -34,5 +35,6 @@ def platform_of(target: str) -> str:
 
 def find_runtime(platform: str, options: Options) -> Runtime | str:
     """The platform's runtime; or, if this machine or `options.device` is not of that platform, the reason."""
-    find: Callable[[str, Options], Runtime | str] = importlib.import_module(PLATFORMS[platform]).find_runtime
+    module = importlib.import_module(f"nojit.{PLATFORMS[platform]}.runtime")
+    find: Callable[[str, Options], Runtime | str] = module.find_runtime
     return find(platform, options)

@@ -17,8 +17,8 @@ SIZE_BITS = 12
 Sizes = Mapping[str, int]
 
 
-class Tally:
-    """The calls of one form. An op keeps it with the rest of what it knows of that form, and adds to `calls`."""
+class CallCounter:
+    """Counts the calls of one set of sizes. The op keeps it with its cached checks, and adds to `calls`."""
 
     def __init__(self) -> None:
         self.calls = 0
@@ -45,19 +45,19 @@ class _Totals:
             self.used[bucket, axis] += size * calls
 
 
-class Record:
-    """Totals by axis and by bucket. A tally joins them once its op has dropped it, which bounds the memory."""
+class CallStats:
+    """Totals by axis and by bucket. A counter joins them once its op has dropped it, which bounds the memory."""
 
     def __init__(self, name: str, axes: tuple[str, ...]) -> None:
         self._name, self._axes = name, axes
         self._totals = _Totals()
         self._lock = threading.Lock()
-        # A tally's attributes are held apart from it, so that its count outlives it.
-        self._open: dict[weakref.ref[Tally], tuple[Sizes, tuple[int, ...], dict[str, int]]] = {}
-        self._dropped: deque[weakref.ref[Tally]] = deque()
+        # A counter's attributes are held apart from it, so that its count outlives it.
+        self._open: dict[weakref.ref[CallCounter], tuple[Sizes, tuple[int, ...], dict[str, int]]] = {}
+        self._dropped: deque[weakref.ref[CallCounter]] = deque()
 
-    def tally(self, values: Sizes, bucket: Sizes) -> Tally:
-        sizes, tally = self._sizes(values), Tally()
+    def counter(self, values: Sizes, bucket: Sizes) -> CallCounter:
+        sizes, counter = self._sizes(values), CallCounter()
         logger.debug("%s: %s runs in the bucket %s", self._name, sizes, bucket)
         with self._lock:
             # Two for each new one: they cannot pile up, and no call pays for many.
@@ -65,8 +65,8 @@ class Record:
                 old_sizes, old_bucket, state = self._open.pop(self._dropped.popleft())
                 self._totals.add(old_sizes, old_bucket, state["calls"])
             bounds = tuple([bucket[axis] for axis in self._axes])
-            self._open[weakref.ref(tally, self._dropped.append)] = sizes, bounds, vars(tally)
-        return tally
+            self._open[weakref.ref(counter, self._dropped.append)] = sizes, bounds, vars(counter)
+        return counter
 
     def miss(self, values: Sizes, problem: Exception) -> None:
         with self._lock:
@@ -77,8 +77,8 @@ class Record:
 
     def summary(self) -> dict[str, Any]:
         with self._lock:
-            totals, tallies = copy.deepcopy(self._totals), list(self._open.values())
-        for sizes, bucket, state in tallies:
+            totals, counters = copy.deepcopy(self._totals), list(self._open.values())
+        for sizes, bucket, state in counters:
             totals.add(sizes, bucket, state["calls"])
         return {
             "hits": totals.hits.total(),

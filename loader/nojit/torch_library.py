@@ -8,14 +8,24 @@ import operator
 import re
 import threading
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 
 from nojit import binding
-from nojit.expr import OPERATORS, Expr, Operators, evaluate
-from nojit.op import LoadedOp
-from nojit.signature import Signature
+from nojit.format.expr import OPERATORS, Expr, Operators, evaluate
+from nojit.format.signature import Signature
+
+
+class _Op(Protocol):
+    """The parts of a `LoadedOp` that torch needs."""
+
+    name: str
+    signature: Signature
+
+    @property
+    def flat(self) -> Callable[..., Any]: ...
+
 
 # Python's own `min` and `max` would fix a compiled graph to one side of the comparison.
 _ON_SYMBOLS: Operators = {
@@ -28,11 +38,11 @@ _ON_SYMBOLS: Operators = {
 # Not `torch.library.custom_op`, which wraps each call in several layers of Python.
 _library = torch.library.Library("nojit", "FRAGMENT")  # type: ignore[no-untyped-call]
 # Kept for good: a compiled graph finds its op by name.
-_registered: dict[LoadedOp, Callable[..., Any]] = {}
+_registered: dict[_Op, Callable[..., Any]] = {}
 _registering = threading.Lock()
 
 
-def custom_op(op: LoadedOp) -> Callable[..., Any]:
+def custom_op(op: _Op) -> Callable[..., Any]:
     with _registering:
         if op not in _registered:
             name = _free_name(op)
@@ -45,7 +55,7 @@ def custom_op(op: LoadedOp) -> Callable[..., Any]:
         return _registered[op]
 
 
-def _free_name(op: LoadedOp) -> str:
+def _free_name(op: _Op) -> str:
     """Torch's cache of compiled graphs knows an op only by its name, so the name changes with the signature."""
     digest = hashlib.sha256(repr(op.signature).encode()).hexdigest()[:8]
     stem = re.sub(r"^(?![a-zA-Z])", "op_", re.sub(r"[^a-zA-Z0-9]+", "_", f"{op.name} {digest}"))
@@ -72,7 +82,7 @@ def _parameters(signature: Signature) -> Iterator[tuple[str, str, bool]]:
         yield "float" if scalar.dtype == "float32" else "SymInt", scalar.name, scalar.default is not None
 
 
-def _without_aliases(op: LoadedOp) -> Callable[..., Any]:
+def _without_aliases(op: _Op) -> Callable[..., Any]:
     """`torch.compile` takes no op that returns one of its arguments."""
     signature, call = op.signature, op.flat
     fresh = [position for position, result in enumerate(signature.results) if result in signature.outputs]

@@ -8,7 +8,7 @@ import pytest
 
 import nojit
 from nojit import binding
-from nojit_aot import parity
+from nojit_aot.verify import parity
 from support.bundles import OP_NAME, build_bundle, gpu_target, write_spec
 from support.interpreter import interpret
 

@@ -2,9 +2,9 @@
 
 import json
 
+from nojit_aot.authoring.targets import parse_target
 from nojit_aot.build import build
 from nojit_aot.manifest import read_manifest
-from nojit_aot.targets import parse_target
 
 OP_NAME = "model/op"
 

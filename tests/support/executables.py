@@ -1,6 +1,6 @@
 """One bucket of an XLA target, through the build's own jobs but in this process."""
 
-from nojit_aot.xla import jobs
+from nojit_aot.backends.xla import jobs
 
 
 def compile_variant(spec, variant, lower_only):

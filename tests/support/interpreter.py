@@ -8,7 +8,7 @@ from concurrent.futures import ProcessPoolExecutor
 import ml_dtypes
 import numpy as np
 
-from nojit_aot.targets import CUDA_ARCHS
+from nojit_aot.authoring.targets import CUDA_ARCHS
 from support.interpreter_extensions import extend_interpreter
 
 # Few, since the interpreter runs programs one by one, but enough that long sequences are split.
@@ -76,7 +76,7 @@ def _mend_interpreter():
 
 
 def _run(spec, bucket, arguments):
-    from nojit_aot.cuda.tensors import to_numpy, to_torch
+    from nojit.tensors import to_numpy, to_torch
 
     tensors = {name: to_torch(value, "cpu") for name, value in arguments.items()}
     return tuple(map(to_numpy, run_on_tensors(spec, bucket, tensors)))
@@ -86,7 +86,7 @@ def run_on_tensors(spec, bucket, tensors):
     """Only within `call`."""
     import torch
 
-    from nojit_aot.cuda.jit import TorchGpu, bind_jit
+    from nojit_aot.backends.cuda.jit import TorchGpu, bind_jit
 
     class PoisonedGpu(TorchGpu):
         def empty(self, shape, dtype):

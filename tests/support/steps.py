@@ -6,7 +6,7 @@ import jax
 import numpy as np
 
 from nojit_aot import Leaf, Scalar, jax_step, symbols
-from xla.toy_ops import PAIRS
+from support.xla_ops import PAIRS
 
 
 class State(NamedTuple):

@@ -6,10 +6,10 @@ from pathlib import Path
 import click
 import jax
 
-from nojit.index import Variant
+from nojit.format.index import Variant
+from nojit_aot.backends.xla.compile import export_variant
+from nojit_aot.backends.xla.devices import keep_to_the_host
 from nojit_aot.spec import OpSpec
-from nojit_aot.xla.compile import export_variant
-from nojit_aot.xla.devices import keep_to_the_host
 from tools.mosaic import faulty
 from tools.mosaic.cases import cases
 from tools.mosaic.layout import CHECKED_CHIPS, OLD_PYTHON, export_for, kernels_in, lay_out

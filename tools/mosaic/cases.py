@@ -4,10 +4,10 @@ import itertools
 from collections.abc import Iterator
 from typing import Any
 
-from nojit.index import Variant
+from nojit.format.index import Variant
+from nojit_aot.authoring.targets import Target
 from nojit_aot.manifest import read_manifests
 from nojit_aot.spec import OpSpec
-from nojit_aot.targets import Target
 from tools.mosaic.layout import ROOT
 
 _DTYPES = (

@@ -1,23 +1,25 @@
 """The `nojit` command. Each subcommand has a module here."""
 
+import importlib
 import os
 from typing import Any
 
 import click
 
 import nojit
-from nojit_aot.cli.build import build
-from nojit_aot.cli.cache import cache
-from nojit_aot.cli.diff import diff
-from nojit_aot.cli.init import init
-from nojit_aot.cli.inspect import inspect
-from nojit_aot.cli.pack import pack
-from nojit_aot.cli.plan import plan
-from nojit_aot.cli.tune import tune
-from nojit_aot.cli.verify import verify
+
+_COMMANDS = ("build", "cache", "diff", "init", "inspect", "pack", "plan", "tune", "verify")
 
 
 class _Commands(click.Group):
+    """Imports only the subcommand that runs, and turns its errors into short messages."""
+
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        return list(_COMMANDS)
+
+    def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
+        return getattr(importlib.import_module(f"{__name__}.{cmd_name}"), cmd_name) if cmd_name in _COMMANDS else None
+
     def invoke(self, ctx: click.Context) -> Any:
         try:
             return super().invoke(ctx)
@@ -35,11 +37,7 @@ class _Commands(click.Group):
             raise click.ClickException(f"{type(error).__name__}: {error}; NOJIT_TRACEBACK=1 shows where") from None
 
 
-@click.group(
-    cls=_Commands,
-    commands=[build, cache, diff, init, inspect, pack, plan, tune, verify],
-    context_settings={"help_option_names": ["-h", "--help"]},
-)
+@click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"]})
 @click.version_option(package_name="nojit")
 def main() -> None:
     """Build kernels ahead of time, so that nothing compiles in a server."""

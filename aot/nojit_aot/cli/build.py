@@ -1,7 +1,6 @@
 """`nojit build`."""
 
 import contextlib
-import os
 import time
 from collections.abc import Iterator
 from pathlib import Path
@@ -11,10 +10,11 @@ from rich import progress
 from rich.console import Console
 
 from nojit_aot import build as builder
+from nojit_aot.authoring.targets import Target, parse_target
+from nojit_aot.build.runner import Progress
 from nojit_aot.cli.cache import cache_option
 from nojit_aot.manifest import read_manifests
-from nojit_aot.runner import Progress
-from nojit_aot.targets import Target, parse_target
+from nojit_aot.workers.pool import cores
 
 
 @contextlib.contextmanager
@@ -67,8 +67,3 @@ def build(
     click.echo(f"Built {click.format_filename(out)} for {names} in {time.monotonic() - started:.1f} s: {built.digest}")
     if lower_only and any(spec.target.platform == "tpu" for spec in specs):
         click.echo("TPU targets were lowered only: a TPU host refuses them unless it passes allow_compile=True.")
-
-
-def cores() -> int:
-    """A container may use fewer than its machine has."""
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1

@@ -3,7 +3,7 @@
 import click
 from rich import filesize
 
-from nojit_aot.cache import store
+from nojit_aot.build import cache as store
 
 cache_option = click.option(
     "--cache",

@@ -4,10 +4,10 @@ from pathlib import Path
 
 import click
 
-from nojit.index import Index
+from nojit.format.index import Index
 from nojit.installed import find_bundle
-from nojit_aot.diff import changes
-from nojit_aot.report import printable
+from nojit_aot.bundles.diff import changes
+from nojit_aot.bundles.inspect import printable
 
 
 @click.command()

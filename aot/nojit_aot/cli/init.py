@@ -1,15 +1,15 @@
 """`nojit init`."""
 
+from collections.abc import Callable
+from importlib import metadata
 from pathlib import Path
 
 import click
 
+from nojit_aot.authoring.targets import Target, parse_target
 from nojit_aot.errors import ManifestError, ModelError
 from nojit_aot.manifest import parse_manifest
-from nojit_aot.models.families import describe
-from nojit_aot.models.source import read_config
-from nojit_aot.models.template import write_manifest
-from nojit_aot.targets import Target, parse_target
+from nojit_aot.manifest.model_config import read_config
 
 DEFAULT_TARGETS = ("cuda:sm90", "tpu:v6e", "cpu")
 
@@ -39,7 +39,7 @@ def init(
     """
     try:
         name, config = read_config(model)
-        text = write_manifest(name, describe(config), [*map(str, targets or DEFAULT_TARGETS)], ranks, dtype, kv_dtype)
+        text = _manifest_writer()(name, config, [*map(str, targets or DEFAULT_TARGETS)], ranks, dtype, kv_dtype)
         path = out or Path("shapes")
         if out is None or out.is_dir():
             path /= f"{name}-tp{ranks}.toml" if ranks > 1 else f"{name}.toml"
@@ -53,6 +53,12 @@ def init(
         return
     _create(path, text)
     click.echo(f"Wrote {path}, with {', '.join(dict.fromkeys(spec.name for spec in specs))}. Next: nojit build {path}")
+
+
+def _manifest_writer() -> Callable[..., str]:
+    """A package of ops knows which ops a model needs, and offers that as an entry point."""
+    writer: Callable[..., str] = metadata.entry_points(group="nojit.models")["transformers"].load()
+    return writer
 
 
 def _create(path: Path, text: str) -> None:

@@ -6,9 +6,9 @@ from pathlib import Path
 import click
 from rich.console import Console
 
-from nojit.index import Index
+from nojit.format.index import Index
 from nojit.installed import find_bundle
-from nojit_aot import report
+from nojit_aot.bundles import inspect as report
 
 
 @click.command()

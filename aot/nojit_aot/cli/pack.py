@@ -4,7 +4,7 @@ from pathlib import Path
 
 import click
 
-from nojit_aot import pack as packer
+from nojit_aot.bundles import pack as packer
 
 
 @click.command()

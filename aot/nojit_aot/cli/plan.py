@@ -8,18 +8,19 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
+from nojit.format.schema import suggest
 from nojit.runtime import PLATFORMS
-from nojit.schema import suggest
+from nojit_aot.authoring.targets import parse_target
+from nojit_aot.buckets import report
+from nojit_aot.buckets.axis import plan_axis
+from nojit_aot.buckets.logs import Traffic, default_units, read_logs
 from nojit_aot.errors import LogError, needing_extra
-from nojit_aot.planning import report
-from nojit_aot.planning.axis import plan_axis
-from nojit_aot.planning.logs import Traffic, read_logs, short_name
-from nojit_aot.targets import parse_target
+from nojit_aot.spec import short_name
 
 if TYPE_CHECKING:
-    from nojit_aot.planning.update import ManifestOp
+    from nojit_aot.buckets.update import ManifestOp
 
-DEFAULT_MULTIPLE, DEFAULT_PAGE_SIZE = 8, 16
+DEFAULT_MULTIPLE = 8
 
 # An axis, or None for the main one, and a number.
 _Settings = tuple[tuple[str | None, int], ...]
@@ -46,13 +47,21 @@ def _axis_option(*names: str, **more: Any) -> Callable[[Any], Any]:
     return click.option(*names, multiple=True, type=_setting, metavar="[AXIS=]N", **more)
 
 
+def _unit_options(command: Any) -> Any:
+    """Add an option for each unit that an installed format of step log counts in."""
+    for key, default in default_units().items():
+        text = f"For step logs.  [default: the manifest's, or {default}]"
+        command = click.option(f"--{key.replace('_', '-')}", type=click.IntRange(1), help=text)(command)
+    return command
+
+
 @click.command()
 @click.argument("logs", metavar="LOG...", nargs=-1, required=True, type=_FILE)
 @_axis_option("--buckets", "counts", required=True, help="How many. An axis that is given no count gets one bucket.")
 @_axis_option("--multiple", "multiples", help=f"Buckets are multiples of this.  [default: {DEFAULT_MULTIPLE}]")
 @_axis_option("--limit", "limits", help="The largest bucket covers this.  [default: the largest size seen]")
 @click.option("--op", metavar="NAME", help="Which op, where saved stats or the manifest have several.")
-@click.option("--page-size", type=click.IntRange(1), help="For step logs.  [default: the manifest's, or 16]")
+@_unit_options
 @click.option("--ignore", multiple=True, metavar="COLUMN", help="A column of a CSV that is not an axis.")
 @click.option("--update", type=_FILE, metavar="MANIFEST", help="Write the axes that --buckets names into this file.")
 @click.option("--on", "scope", type=_scope, metavar="T", help="Plan the overrides of a platform or a target.")
@@ -64,12 +73,12 @@ def plan(
     multiples: _Settings,
     limits: _Settings,
     op: str | None,
-    page_size: int | None,
     ignore: tuple[str, ...],
     update: Path | None,
     scope: str | None,
     plot: Path | None,
     as_json: bool,
+    **given_units: int | None,
 ) -> None:
     """Find the buckets that pad logged traffic least.
 
@@ -77,9 +86,10 @@ def plan(
     else for the first axis.
     """
     manifest = _open_manifest(update, op, scope) if update else None
+    units = {key: size for key, size in given_units.items() if size}
     if manifest:
-        op, page_size = op or manifest.name, page_size or manifest.page_size
-    traffic = read_logs(logs, op, page_size or DEFAULT_PAGE_SIZE, ignore)
+        op, units = op or manifest.name, manifest.units | units
+    traffic = read_logs(logs, op, units, ignore)
     axes = _axes_for(manifest, traffic) if manifest else list(traffic.counts)
     count, multiple, limit = (_by_axis(settings, axes) for settings in (counts, multiples, limits))
     plans = [
@@ -89,7 +99,7 @@ def plan(
     ]
     if plot:
         with needing_extra("plan"):
-            from nojit_aot.planning.chart import draw
+            from nojit_aot.buckets.chart import draw
         draw(plans, plot)
     if as_json:
         click.echo(json.dumps(report.as_json(plans), indent=2))
@@ -106,7 +116,7 @@ def plan(
 
 def _open_manifest(path: Path, op: str | None, scope: str | None) -> "ManifestOp":
     with needing_extra("plan"):
-        from nojit_aot.planning.update import ManifestOp
+        from nojit_aot.buckets.update import ManifestOp
     return ManifestOp(path, op, scope)
 
 
@@ -114,11 +124,12 @@ def _axes_for(manifest: "ManifestOp", traffic: Traffic) -> list[str]:
     spec = manifest.specs[0]
     if not (axes := [axis for axis in spec.buckets if axis in traffic.counts]):
         raise LogError(f"{spec.name} has the axes {', '.join(spec.buckets)}, and the log {', '.join(traffic.counts)}")
-    if manifest.page_size and traffic.page_size not in (None, manifest.page_size):
-        raise LogError(
-            f"the log counts pages of {traffic.page_size}, and {manifest.path} has pages of {manifest.page_size}; "
-            "name the log's platform with --on"
-        )
+    for key, size in manifest.units.items():
+        if traffic.units.get(key, size) != size:
+            raise LogError(
+                f"the log counts with {key} = {traffic.units[key]}, and {manifest.path} has {key} = {size}; "
+                "name the log's platform with --on"
+            )
     return axes
 
 

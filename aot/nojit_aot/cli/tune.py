@@ -5,17 +5,19 @@ import random
 import time
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 import click
 
 from nojit.cuda import driver
-from nojit_aot.cli.build import cores, display
+from nojit_aot.authoring.step_logs import read_steps
+from nojit_aot.authoring.targets import CUDA_ARCHS, Target
+from nojit_aot.cli.build import display
 from nojit_aot.cli.cache import cache_option
-from nojit_aot.errors import LogError, TuningError
-from nojit_aot.targets import CUDA_ARCHS, Target
-from nojit_aot.traffic import Step, read_steps
+from nojit_aot.errors import TuningError
+from nojit_aot.spec.tunings import spell
 from nojit_aot.tuning import search
-from nojit_aot.tuning.file import spell
+from nojit_aot.workers.pool import cores
 
 _MOST_STEPS = 4096
 _LONGEST_REASON = 300
@@ -49,12 +51,10 @@ def tune(
         raise click.ClickException(f"{failed} of the buckets could not be tuned")
 
 
-def _sample(log: Path) -> list[Step]:
+def _sample(log: Path) -> list[Any]:
     """The same steps each time, so that a run can go on from another."""
     chance = random.Random(0)
-    if not (steps := heapq.nsmallest(_MOST_STEPS, read_steps(log), key=lambda step: chance.random())):
-        raise LogError(f"{log}: expected steps, found none")
-    return steps
+    return heapq.nsmallest(_MOST_STEPS, read_steps(log), key=lambda step: chance.random())
 
 
 def _own_target() -> Target:
@@ -66,7 +66,7 @@ def _own_target() -> Target:
     return Target("cuda", chips[-1])
 
 
-def _summary(buckets: list[search.Bucket], with_traffic: bool) -> Iterator[str]:
+def _summary(buckets: list[search.BucketSearch], with_traffic: bool) -> Iterator[str]:
     width = max(len(spell(bucket.bounds)) for bucket in buckets)
     for name, spec in {bucket.spec.name: bucket.spec for bucket in buckets}.items():
         own = [bucket for bucket in buckets if bucket.spec is spec]
@@ -78,13 +78,13 @@ def _summary(buckets: list[search.Bucket], with_traffic: bool) -> Iterator[str]:
             yield "  its tuner makes no batches from a log, so it was timed on its examples"
 
 
-def _result(bucket: search.Bucket) -> str:
+def _result(bucket: search.BucketSearch) -> str:
     if bucket.failure:
         return f"FAILED: {_brief(bucket.failure)}"
-    if not (bucket.finished and (entry := bucket.entry)):
+    if not (bucket.finished and (tuning := bucket.tuning)):
         return "not finished"
-    speedup = entry.default_us / entry.tuned_us if entry.tuned_us else 1
-    return f"{entry.default_us:10.1f} {entry.tuned_us:10.1f} {speedup:7.2f}x  {spell(entry.knobs) or 'default'}"
+    speedup = tuning.default_us / tuning.tuned_us if tuning.tuned_us else 1
+    return f"{tuning.default_us:10.1f} {tuning.tuned_us:10.1f} {speedup:7.2f}x  {spell(tuning.knobs) or 'default'}"
 
 
 def _brief(reason: str) -> str:

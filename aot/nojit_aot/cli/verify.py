@@ -6,7 +6,7 @@ import click
 
 from nojit.installed import find_bundle
 from nojit_aot import verify as verifier
-from nojit_aot.cli.build import cores
+from nojit_aot.workers.pool import cores
 
 
 @click.command()

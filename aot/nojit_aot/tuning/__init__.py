@@ -1,1 +1,1 @@
-"""`nojit tune`, and the tunings that it leaves for builds."""
+"""`nojit tune`: find each bucket's fastest knobs on a GPU."""

@@ -4,23 +4,19 @@ An op's `Tuner.batches` takes its params, the range of sizes that the bucket ser
 traffic log, which may be empty. It returns `Batches`.
 """
 
-import functools
-import pkgutil
+import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
-import numpy as np
-
-from nojit_aot.cuda.tensors import to_torch
-from nojit_aot.spec import OpSpec
-from nojit_aot.traffic import Step
-from nojit_aot.tuning.timing import input_sets
+# Timed calls rotate through this many bytes of inputs, so that none is still in L2 when its turn comes again.
+ROTATION_BYTES = 420e6
+MOST_INPUT_SETS = 100
 
 Arguments = dict[str, Any]
 
 
 class Batches(NamedTuple):
-    """Each is made when it is needed. Buckets of an op that give the same names share their checks and their times."""
+    """Each batch is made when it is needed. Buckets that give a batch the same name share its checks and times."""
 
     # () -> NumPy arguments, small enough for the reference.
     checked: Mapping[str, Callable[[], Arguments]]
@@ -28,25 +24,6 @@ class Batches(NamedTuple):
     timed: Mapping[str, Callable[[str], Sequence[Arguments]]]
 
 
-def batches_of(spec: OpSpec, bucket: Mapping[str, int], steps: Sequence[Step]) -> Batches:
-    sizes = spec.served(bucket)
-    if spec.op.tuner and spec.op.tuner.batches:
-        batches: Batches = pkgutil.resolve_name(spec.op.tuner.batches)(spec.params, sizes, steps)
-        return batches
-    least, middle, most = (
-        {axis: served[at * (len(served) - 1) // 2] for axis, served in sizes.items()} for at in range(3)
-    )
-    return Batches(
-        {str(each): functools.partial(_example, spec, each) for each in (least, most)},
-        {str(each): functools.partial(_copies, spec, each) for each in (middle, most)},
-    )
-
-
-def _example(spec: OpSpec, sizes: Mapping[str, int]) -> Arguments:
-    return spec.op.arguments(spec.params, sizes, np.random.default_rng(0))
-
-
-def _copies(spec: OpSpec, sizes: Mapping[str, int], device: str) -> list[Arguments]:
-    example = _example(spec, sizes)
-    count = input_sets(sum(getattr(value, "nbytes", 0) for value in example.values()))
-    return [{name: to_torch(value, device) for name, value in example.items()} for _ in range(count)]
+def input_sets(bytes_read: float) -> int:
+    """Return how many sets of inputs to rotate through, if a call reads `bytes_read`."""
+    return min(math.ceil(ROTATION_BYTES / max(bytes_read, 1)), MOST_INPUT_SETS)

@@ -1,22 +1,25 @@
 """Check and time programs on the GPU. They run through the loader, as they will in a server."""
 
 import functools
-from collections.abc import Sequence
+import pkgutil
+from collections.abc import Mapping, Sequence
 from typing import Any
 
+import numpy as np
 import torch
 
 from nojit import IncompatibleBundleError, LoadedOp, binding
-from nojit.index import OpEntry, TargetEntry, Variant
-from nojit.runtime import Options, find_runtime
-from nojit_aot import parity
-from nojit_aot.cuda.tensors import to_numpy, to_torch
+from nojit.cuda.runtime import CudaRuntime
+from nojit.format.index import TargetEntry
+from nojit.runtime import Options
+from nojit.tensors import to_numpy, to_torch
+from nojit_aot.backends import Results, as_tuple
 from nojit_aot.spec import OpSpec
-from nojit_aot.traffic import Step
 from nojit_aot.tuning import timing
-from nojit_aot.tuning.batches import Arguments, Batches, batches_of
-from nojit_aot.tuning.programs import Program
-from nojit_aot.tuning.verdict import Samples
+from nojit_aot.tuning.batches import Arguments, Batches, input_sets
+from nojit_aot.tuning.comparison import Program
+from nojit_aot.tuning.speedup import Samples
+from nojit_aot.verify import parity
 
 # Shorter than a benchmark's: a search takes thousands of them, and needs only ratios.
 _BURST_US, _REST_S = 600, 0.0005
@@ -25,18 +28,21 @@ _BURST_US, _REST_S = 600, 0.0005
 class Bench:
     device = "cuda"
 
-    def __init__(self, steps: Sequence[Step]) -> None:
-        self._steps = steps
+    def __init__(self) -> None:
+        self._steps: Sequence[Any] = ()
         self._batches: dict[tuple[str, tuple[int, ...]], Batches] = {}
-        self._examples: dict[tuple[str, str], tuple[Arguments, parity.Results]] = {}
+        self._examples: dict[tuple[str, str], tuple[Arguments, Results]] = {}
+
+    def set_steps(self, steps: Sequence[Any]) -> None:
+        self._steps = steps
 
     def start(self) -> str:
-        """Returns the GPU's name."""
+        """Initialize CUDA, and return the GPU's name."""
         torch.cuda.synchronize()
         return torch.cuda.get_device_name()
 
     def prepare(self, spec: OpSpec, bucket: dict[str, int]) -> tuple[tuple[str, ...], tuple[str, ...]]:
-        """Runs the reference, so it may be slow. Returns the names of the checked and of the timed batches."""
+        """Run the reference, which may be slow. Return the names of the checked batches and of the timed ones."""
         if (key := (spec.name, spec.bounds(bucket))) not in self._batches:
             self._batches[key] = batches_of(spec, bucket, self._steps)
         checked, timed = self._batches[key]
@@ -49,28 +55,28 @@ class Bench:
         return tuple(checked), tuple(timed)
 
     def check(self, spec: OpSpec, bucket: dict[str, int], program: Program) -> str | None:
-        """How the program falls short of the reference, if it does."""
-        op = _open(spec, bucket, program)
+        """Say how the program's results differ from the reference's, or return None."""
+        op = _open(spec, program)
         for name in self._batches[spec.name, spec.bounds(bucket)].checked:
             arguments, expected = self._examples[spec.name, name]
             tensors = {key: to_torch(value, self.device) for key, value in arguments.items()}
-            results = op(**tensors | self._spoilt_outputs(spec, arguments))
-            found = tuple(map(to_numpy, results if isinstance(results, tuple) else (results,)))
+            results = op(**tensors | self._poisoned_outputs(spec, arguments))
+            found = tuple(map(to_numpy, as_tuple(results)))
             if problems := parity.inaccuracies(spec, found, expected):
                 return f"on {name}, {'; '.join(problems)}"
         return None
 
     def time(self, spec: OpSpec, bucket: dict[str, int], programs: Sequence[Program], rounds: int) -> list[Samples]:
-        ops = [_open(spec, bucket, program) for program in programs]
+        ops = [_open(spec, program) for program in programs]
         samples: list[Samples] = [[] for _ in ops]
         for make in self._batches[spec.name, spec.bounds(bucket)].timed.values():
             inputs = make(self.device)
-            rivals = {at: [functools.partial(op, **arguments) for arguments in inputs] for at, op in enumerate(ops)}
-            for at, times in timing.samples_us(rivals, 1 + rounds, _BURST_US, _REST_S).items():
+            calls = {at: [functools.partial(op, **arguments) for arguments in inputs] for at, op in enumerate(ops)}
+            for at, times in timing.samples_us(calls, 1 + rounds, _BURST_US, _REST_S).items():
                 samples[at].append(times[1:])  # a graph's first replay also uploads it
         return samples
 
-    def _spoilt_outputs(self, spec: OpSpec, arguments: Arguments) -> dict[str, Any]:
+    def _poisoned_outputs(self, spec: OpSpec, arguments: Arguments) -> dict[str, Any]:
         """Memory that torch reuses may still hold the right answer, from the candidate before."""
         signature = spec.signature
         values = binding.bind(signature, arguments)
@@ -82,13 +88,30 @@ class Bench:
         return outputs
 
 
-def _open(spec: OpSpec, bucket: dict[str, int], program: Program) -> LoadedOp:
-    target, variant = str(spec.target), Variant(bucket, plan=0)
-    bounds = spec.only(variant).buckets
-    entry = OpEntry(spec.kernel, spec.keys, spec.signature, bounds, spec.origins, (variant,), plans=(program.plan,))
-    runtime = find_runtime("cuda", Options())
-    if isinstance(runtime, str):
-        raise IncompatibleBundleError(runtime)
-    if refusal := runtime.refusal(target, TargetEntry(program.fingerprint, {spec.name: entry})):
+def batches_of(spec: OpSpec, bucket: Mapping[str, int], steps: Sequence[Any]) -> Batches:
+    """Return the op's own batches for this bucket, or else examples of its smallest, middle and largest sizes."""
+    sizes = spec.served(bucket)
+    if spec.op.tuner and spec.op.tuner.batches:
+        batches: Batches = pkgutil.resolve_name(spec.op.tuner.batches)(spec.params, sizes, steps)
+        return batches
+
+    def example(sizes: Mapping[str, int]) -> Arguments:
+        return spec.op.arguments(spec.params, sizes, np.random.default_rng(0))
+
+    def copies(sizes: Mapping[str, int], device: str) -> list[Arguments]:
+        arguments = example(sizes)
+        count = input_sets(sum(getattr(value, "nbytes", 0) for value in arguments.values()))
+        return [{name: to_torch(value, device) for name, value in arguments.items()} for _ in range(count)]
+
+    least, middle, most = ({axis: of[at * (len(of) - 1) // 2] for axis, of in sizes.items()} for at in range(3))
+    return Batches(
+        {str(each): functools.partial(example, each) for each in (least, most)},
+        {str(each): functools.partial(copies, each) for each in (middle, most)},
+    )
+
+
+def _open(spec: OpSpec, program: Program) -> LoadedOp:
+    runtime, target = CudaRuntime(None, Options()), str(spec.target)
+    if refusal := runtime.refusal(target, TargetEntry(program.fingerprint, {spec.name: program.entry})):
         raise IncompatibleBundleError(refusal)
-    return runtime.open(target, spec.name, entry, program.cubins)
+    return runtime.open(target, spec.name, program.entry, program.cubins)

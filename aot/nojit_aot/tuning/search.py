@@ -1,239 +1,230 @@
-"""The search of each bucket: heats, in which one knob changes at a time, and a final between the best of them and
-all the winners combined. The final is timed afresh, so a lucky heat decides nothing.
+"""The search, in two stages for each bucket.
 
-A bucket is timed as soon as its candidates have compiled, and the file is written after each contest.
+Screening times candidates that each change one knob. Confirmation then times the best of them, and all the winners
+combined, against the default once more, so that a lucky measurement decides nothing. One op's candidates compile while
+another's are timed, and the tunings are saved after each comparison.
 """
 
 import contextlib
-import functools
 import operator
 import os
 from collections.abc import Sequence
-from concurrent.futures import FIRST_COMPLETED, Future, wait
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, NamedTuple, TypeVar
+from typing import Any
 
-from nojit_aot.cache.inputs import digest_of
+from nojit import Error
+from nojit.format.index import Variant
+from nojit.format.schema import decode
+from nojit_aot.authoring.targets import Target
+from nojit_aot.build.builder import Bucket, Builder
+from nojit_aot.build.runner import Progress, no_progress
+from nojit_aot.build.tunings import reason_of, staleness
 from nojit_aot.errors import TuningError
 from nojit_aot.manifest import find_manifests, parse_manifest, read_manifest_text
-from nojit_aot.runner import Progress
 from nojit_aot.spec import OpSpec
-from nojit_aot.targets import Target
-from nojit_aot.traffic import Step
-from nojit_aot.tuning.contest import Contests
-from nojit_aot.tuning.file import Entry, Knobs, read_tunings, spell, tunings_path, write_tunings
-from nojit_aot.tuning.isolation import BENCH, Deadline, IsolatedBench, OutOfTime
-from nojit_aot.tuning.programs import Program, Programs
-from nojit_aot.tuning.survey import Survey
-from nojit_aot.tuning.verdict import Verdict
+from nojit_aot.spec.tunings import Knobs, Stamp, Tuning, read_tunings, short_hash, spell, tunings_path, write_tunings
+from nojit_aot.tuning.comparison import BENCH, Comparisons, OutOfTime, Program
+from nojit_aot.tuning.speedup import Speedup
 
-HEAT_ROUNDS, FINAL_ROUNDS = 5, 11
-
-T = TypeVar("T")
+SCREENING_ROUNDS, CONFIRMATION_ROUNDS = 5, 11
 
 
 @dataclass(eq=False)
-class Bucket:
+class BucketSearch:
     """Where the search of one bucket stands."""
 
     spec: OpSpec
     bounds: dict[str, int]
-    # The file of its manifest's tunings.
+    # Its manifest's file of tunings.
     path: Path
-    # Only if it holds for the op as it is now.
-    entry: Entry | None = None
+    # Set only if it is valid for the op as it is now.
+    tuning: Tuning | None = None
     failure: str | None = None
     # The reason for each candidate that was skipped.
     skipped: dict[str, str] = field(default_factory=dict)
 
     @property
     def finished(self) -> bool:
-        return self.entry is not None and not self.entry.finalists
-
-
-class _Field(NamedTuple):
-    """Those who enter a contest. The default is first."""
-
-    knobs: list[Knobs]
-    programs: list[Future[Program | str]]
+        return self.tuning is not None and not self.tuning.finalists
 
 
 def tune(
     manifests: Sequence[Path],
     target: Target,
     *,
-    steps: Sequence[Step] = (),
+    steps: Sequence[Any] = (),
     budget: float | None = None,
     jobs: int = 1,
     cache: str | os.PathLike[str] | None = None,
-    progress: Progress = lambda label, done, known: None,
+    progress: Progress = no_progress,
     bench: str = BENCH,
-) -> list[Bucket]:
-    """Goes on from the file beside each manifest, for at most `budget` seconds."""
-    deadline = Deadline(budget)
-    buckets = [bucket for manifest in find_manifests(manifests) for bucket in _buckets_of(manifest, target)]
-    if not buckets:
+) -> list[BucketSearch]:
+    """Tune each bucket of `manifests` on this machine's GPU, resuming from the file beside each manifest.
+
+    `steps` are logged traffic to time, and `budget` is in seconds. `jobs` and `cache` are as for a build.
+    """
+    searches = []
+    for manifest in find_manifests(manifests):
+        specs = parse_manifest(manifest, read_manifest_text(manifest), [target])
+        read_tunings(path := tunings_path(manifest))  # a file that could not be written back is refused at once
+        searches += [BucketSearch(s, variant.bucket, path) for s in specs if s.op.tuner for variant in s.variants()]
+    if not searches:
         named = ", ".join(map(str, manifests))
         raise TuningError(f"{named}: none of its ops has knobs to tune; an op names them in its `tuner`")
     with (
-        contextlib.closing(IsolatedBench(steps, deadline, bench)) as isolated,
-        contextlib.closing(Programs(jobs, cache)) as programs,
+        contextlib.closing(Comparisons(bench, steps, budget)) as comparisons,
+        contextlib.closing(_Tuner(searches, steps, Builder(jobs, cache), comparisons, progress)) as tuner,
         contextlib.suppress(OutOfTime),
     ):
-        _Search(buckets, steps, programs, isolated, deadline, progress).run()
-    return buckets
+        tuner.run()
+    return searches
 
 
-def _buckets_of(manifest: Path, target: Target) -> list[Bucket]:
-    specs, path = parse_manifest(manifest, read_manifest_text(manifest), [target]), tunings_path(manifest)
-    read_tunings(path)  # a file that we could not write back is refused before any work
-    return [Bucket(spec, variant.bucket, path) for spec in specs if spec.op.tuner for variant in spec.variants()]
-
-
-def single_changes(knobs: dict[str, tuple[int, ...]]) -> list[Knobs]:
+def single_changes(knobs: dict[str, Sequence[int]]) -> list[Knobs]:
+    """Return a candidate for each value of each knob, except the first, which is the default."""
     return [{name: value} for name, values in knobs.items() for value in list(dict.fromkeys(values))[1:]]
 
 
 def finalists(winners: Sequence[Knobs]) -> tuple[Knobs, ...]:
-    """`winners` are single changes, the best first."""
+    """Return the candidates to confirm. `winners` are the single changes that won, the best first."""
     combined = {name: value for knobs in reversed(winners) for name, value in knobs.items()}
     return (*winners[:1], *([dict(sorted(combined.items()))] if len(combined) > 1 else []))
 
 
-class _Search:
+def program_of(trial: Bucket, builder: Builder) -> Program | str:
+    """Assemble a candidate whose compiles have run, or say why it failed."""
+    try:
+        entry = builder.entry(trial.spec.only(trial.variant), [trial])
+    except Error as error:
+        return reason_of(error)
+    cubins = {kernel.cubin: builder.runner.contents[kernel.cubin] for kernel in entry.kernels()}
+    return Program(entry, cubins, builder.fingerprint(trial.spec.target))
+
+
+class _Tuner:
     def __init__(
-        self,
-        buckets: list[Bucket],
-        steps: Sequence[Step],
-        programs: Programs,
-        bench: IsolatedBench,
-        deadline: Deadline,
-        progress: Progress,
+        self, searches: list[BucketSearch], steps: Any, builder: Builder, comparisons: Comparisons, progress: Progress
     ) -> None:
-        self._buckets, self._programs, self._bench = buckets, programs, bench
-        self._deadline, self._progress, self._contests = deadline, progress, Contests(bench)
-        self._target, self._traffic = str(buckets[0].spec.target), digest_of(steps)[:12] if steps else None
-        self._paths = {bucket.path for bucket in buckets}
-        self._defaults: dict[Bucket, Survey] = {}
-        self._fields: dict[Bucket, _Field] = {}
+        self._searches, self._builder, self._comparisons, self._progress = searches, builder, comparisons, progress
+        self._target, self._traffic = searches[0].spec.target, short_hash(steps) if steps else None
+        self._background = ThreadPoolExecutor(1)
+        # What the trial trace of each bucket's default found.
+        self._defaults: dict[BucketSearch, Any] = {}
 
     def run(self) -> None:
         self._report("tracing the defaults")
-        self._survey()
-        for path in self._paths:
+        self._await(self._background.submit(self._resume))
+        for path in {search.path for search in self._searches}:
             self._save(path)
-        for bucket in self._defaults:
-            if not bucket.finished:
-                self._enter(bucket)
-        if not self._fields:
-            return
-        self._report("compiling candidates")
-        self._gpu: str = self._bench.call("start")
-        for bucket in self._fields:  # the reference runs while the compilers do
-            self._contests.prepare(bucket.spec, bucket.bounds)
-        while self._fields:
-            self._contest(self._next_compiled())
+        for _stage in ("screening", "confirmation"):
+            by_op: dict[str, dict[BucketSearch, list[Bucket]]] = {}
+            for search in self._defaults:
+                if not (search.finished or search.failure):
+                    by_op.setdefault(search.spec.name, {})[search] = self._candidates(search)
+            compiling = [(self._background.submit(self._compile, trials), trials) for trials in by_op.values()]
+            for future, trials in compiling:
+                gpu = self._comparisons.call("start")
+                for search in trials:  # the reference runs while the compilers do
+                    self._comparisons.call("prepare", search.spec, search.bounds)
+                self._await(future)
+                for search, candidates in trials.items():
+                    self._compare(search, candidates, gpu)
 
-    def _survey(self) -> None:
-        """Traces each bucket's default, and takes up the entries that still hold."""
-        recorded = {path: read_tunings(path).get(self._target, {}) for path in self._paths}
-        tracing = []
-        for bucket in self._buckets:
-            entry = recorded[bucket.path].get(bucket.spec.short_name, {}).get(spell(bucket.bounds))
-            survey = functools.partial(self._programs.survey, bucket.spec, bucket.bounds)
-            tracing.append((bucket, entry, survey({}), survey(entry.knobs if entry else {})))
-        for bucket, entry, default, tuned in tracing:
-            if fault := self._await(default).fault:
-                bucket.failure = fault
-                continue
-            self._defaults[bucket] = default.result()
-            stale = entry is None or self._await(tuned).staleness(bucket.spec, entry)
-            if entry and not stale and entry.traffic == self._traffic_of(bucket):
-                bucket.entry = entry
+    def close(self) -> None:
+        self._background.shutdown(wait=False, cancel_futures=True)
+        self._builder.close()
 
-    def _enter(self, bucket: Bucket) -> None:
-        """Starts to compile for the bucket's next contest. A final is on its own programs, which it will ship."""
-        if bucket.entry:
-            bounds, knobs = bucket.bounds, [{}, *bucket.entry.finalists]
-        else:
-            bounds, knobs = self._stand_in(bucket).bounds, [{}, *single_changes(self._defaults[bucket].knobs)]
-        self._fields[bucket] = _Field(knobs, [self._programs.compile(bucket.spec, bounds, each) for each in knobs])
+    def _trial(self, spec: OpSpec, bounds: dict[str, int], knobs: Knobs) -> Bucket:
+        return self._builder.bucket(spec, Variant(bounds, tuning=knobs or None), "trial_trace")
 
-    def _stand_in(self, bucket: Bucket) -> Bucket:
-        """The largest bucket with the same default program and knobs, whose programs also serve this one's sizes."""
+    def _resume(self) -> None:
+        """Trace each bucket's default, and take up the recorded tunings that are still valid."""
+        recorded = {path: read_tunings(path).get(str(self._target), {}) for path in {s.path for s in self._searches}}
+        trials = []
+        for search in self._searches:
+            tuning = recorded[search.path].get(search.spec.short_name, {}).get(spell(search.bounds))
+            both = [self._trial(search.spec, search.bounds, knobs) for knobs in ({}, tuning.knobs if tuning else {})]
+            trials.append((search, tuning, both))
+        self._builder.fingerprint(self._target)
+        self._builder.runner.run((trial.trace for *_, both in trials for trial in both), keep_going=True)
+        for search, tuning, (default, tuned) in trials:
+            try:
+                self._defaults[search] = self._builder.runner[default.trace].facts
+            except Error as error:
+                search.failure = reason_of(error)
+            if tuning and tuning.traffic == self._traffic_of(search) and not staleness(tuned, tuning, self._builder):
+                search.tuning = tuning
+
+    def _candidates(self, search: BucketSearch) -> list[Bucket]:
+        """Return what to time next, the default first. Confirmation times the very programs that would be shipped."""
+        if search.tuning:
+            return [self._trial(search.spec, search.bounds, knobs) for knobs in ({}, *search.tuning.finalists)]
+        # Buckets with the same default and knobs are screened with the largest one's programs, which serve them all.
         alike = (
-            other
-            for other, survey in self._defaults.items()
-            if other.spec is bucket.spec
-            and all(map(operator.ge, other.bounds.values(), bucket.bounds.values()))
-            and survey == self._defaults[bucket]
+            other.bounds
+            for other, default in self._defaults.items()
+            if other.spec is search.spec
+            and default == self._defaults[search]
+            and all(map(operator.ge, other.bounds.values(), search.bounds.values()))
         )
-        return max(alike, key=lambda other: tuple(other.bounds.values()))
+        largest = max(alike, key=lambda bounds: tuple(bounds.values()))
+        changes = single_changes(self._defaults[search]["knobs"])
+        return [self._trial(search.spec, largest, knobs) for knobs in ({}, *changes)]
 
-    def _next_compiled(self) -> Bucket:
-        while True:
-            waiting: list[Future[Any]] = []
-            for bucket, (_, programs) in self._fields.items():
-                if not (compiling := [program for program in programs if not program.done()]):
-                    return bucket
-                waiting += compiling
-            wait(waiting, self._deadline.left(), FIRST_COMPLETED)
+    def _compile(self, trials: dict[BucketSearch, list[Bucket]]) -> None:
+        buckets = [bucket for candidates in trials.values() for bucket in candidates]
+        self._builder.runner.run((bucket.trace for bucket in buckets), keep_going=True)
+        self._builder.runner.run(self._builder.compiles(buckets), keep_going=True)
 
-    def _contest(self, bucket: Bucket) -> None:
-        (_, *knobs), compiled = self._fields.pop(bucket)
-        default, *candidates = (program.result() for program in compiled)
-        is_final = bucket.entry is not None
+    def _compare(self, search: BucketSearch, trials: list[Bucket], gpu: str) -> None:
+        confirming, label = search.tuning is not None, f"{search.spec.name} {spell(search.bounds)}"
+        default, *candidates = (program_of(trial, self._builder) for trial in trials)
         try:
             if isinstance(default, str):
                 raise TuningError(f"the default does not compile: {default}")
-            rounds = FINAL_ROUNDS if is_final else HEAT_ROUNDS
-            default_us, verdicts = self._contests.hold(bucket.spec, bucket.bounds, default, candidates, rounds)
+            rounds = CONFIRMATION_ROUNDS if confirming else SCREENING_ROUNDS
+            default_us, results = self._comparisons.compare(search.spec, search.bounds, default, candidates, rounds)
         except TuningError as error:
-            bucket.failure = str(error)
-            self._report(f"{_label(bucket)}: failed")
+            search.failure = str(error)
+            self._report(f"{label}: failed")
             return
-        bucket.skipped |= {spell(each): why for each, why in zip(knobs, verdicts, strict=True) if isinstance(why, str)}
-        speedups = {at: each.speedup for at, each in enumerate(verdicts) if isinstance(each, Verdict) and each.wins}
-        ranked = sorted(speedups, key=speedups.__getitem__, reverse=True)
-        kept, speedup, stamp = Knobs(), 1.0, default.stamp
-        if is_final and ranked and isinstance(best := candidates[ranked[0]], Program):
-            kept, speedup, stamp = knobs[ranked[0]], speedups[ranked[0]], best.stamp
+        outcomes = [(trial.variant.tuning or {}, trial, each) for trial, each in zip(trials[1:], results, strict=True)]
+        search.skipped |= {spell(knobs): why for knobs, _, why in outcomes if isinstance(why, str)}
+        winners = [(knobs, trial, s.mean) for knobs, trial, s in outcomes if isinstance(s, Speedup) and s.wins]
+        winners.sort(key=lambda winner: -winner[2])
+        kept, trial, speedup = winners[0] if confirming and winners else (Knobs(), trials[0], 1.0)
+        stamp = decode(Stamp, self._builder.runner[trial.trace].facts["stamp"])
+        untried = () if confirming else finalists([knobs for knobs, *_ in winners])
         times = round(default_us, 2), round(default_us / speedup, 2)
-        untried = () if is_final else finalists([knobs[at] for at in ranked])
-        bucket.entry = Entry(kept, *times, self._gpu, stamp, self._traffic_of(bucket), untried)
-        self._save(bucket.path)
-        if untried:
-            self._enter(bucket)
-        winners = ", ".join(f"{spell(knobs[at])} {speedups[at]:.3f}x" for at in ranked)
-        self._report(f"{_label(bucket)}: {'final' if is_final else 'heats'}: {winners or 'the default stands'}")
+        search.tuning = Tuning(kept, *times, gpu, stamp, self._traffic_of(search), untried)
+        self._save(search.path)
+        summary = ", ".join(f"{spell(knobs)} {gain:.3f}x" for knobs, _, gain in winners) or "the default is fastest"
+        self._report(f"{label}: {'confirmation' if confirming else 'screening'}: {summary}")
 
     def _save(self, path: Path) -> None:
-        """Other targets are left alone. Of ours, an entry stays until it is replaced or its bucket is gone."""
+        """Leave other targets alone. Of ours, keep a tuning until it is replaced or its bucket is gone."""
         tunings = read_tunings(path)
-        before = tunings.get(self._target, {})
-        ours: dict[str, dict[str, Entry]] = {}
-        for bucket in self._buckets:
-            op, name = bucket.spec.short_name, spell(bucket.bounds)
-            if bucket.path == path and (entry := bucket.entry or before.get(op, {}).get(name)):
-                ours.setdefault(op, {})[name] = entry
+        before = tunings.get(str(self._target), {})
+        ours: dict[str, dict[str, Tuning]] = {}
+        for search in self._searches:
+            op, name = search.spec.short_name, spell(search.bounds)
+            if search.path == path and (tuning := search.tuning or before.get(op, {}).get(name)):
+                ours.setdefault(op, {})[name] = tuning
         if ours != before:
-            write_tunings(path, tunings | {self._target: ours})
+            write_tunings(path, tunings | {str(self._target): ours})
 
-    def _traffic_of(self, bucket: Bucket) -> str | None:
+    def _traffic_of(self, search: BucketSearch) -> str | None:
         """Only an op that makes its own batches can follow a log."""
-        tuner = bucket.spec.op.tuner
+        tuner = search.spec.op.tuner
         return self._traffic if tuner and tuner.batches else None
 
-    def _await(self, future: Future[T]) -> T:
+    def _await(self, future: Future[None]) -> None:
         while not future.done():
-            wait([future], self._deadline.left())
-        return future.result()
+            wait([future], self._comparisons.seconds_left())
+        future.result()
 
     def _report(self, label: str) -> None:
-        done = sum(bucket.finished or bucket.failure is not None for bucket in self._buckets)
-        self._progress(label, done, len(self._buckets))
-
-
-def _label(bucket: Bucket) -> str:
-    return f"{bucket.spec.name} {spell(bucket.bounds)}"
+        done = sum(search.finished or search.failure is not None for search in self._searches)
+        self._progress(label, done, len(self._searches))

@@ -1,7 +1,6 @@
-"""Time calls on a GPU. Rivals are timed by turns, so that drift and heat fall on all alike."""
+"""Time calls on a GPU. The calls to compare take turns, so that clock drift and heat affect all alike."""
 
 import functools
-import math
 import time
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeVar
@@ -11,17 +10,9 @@ import torch
 Call = Callable[[], object]
 K = TypeVar("K")
 
-# Inputs to rotate through, so that none is still in L2 when its turn comes again.
-ROTATION_BYTES = 420e6
-MOST_INPUT_SETS = 100
 # Sustained load lowers the clocks, so time is taken in short bursts with rests between.
 BURST_US = 3000
 REST_S = 0.02
-
-
-def input_sets(bytes_read: float) -> int:
-    """How many to rotate through, if a call reads this much."""
-    return min(math.ceil(ROTATION_BYTES / max(bytes_read, 1)), MOST_INPUT_SETS)
 
 
 @functools.cache
@@ -59,18 +50,18 @@ def replay_us(graph: torch.cuda.CUDAGraph) -> float:
 
 
 def samples_us(
-    rivals: Mapping[K, Sequence[Call]], rounds: int, burst_us: float = BURST_US, rest_s: float = REST_S
+    contenders: Mapping[K, Sequence[Call]], rounds: int, burst_us: float = BURST_US, rest_s: float = REST_S
 ) -> dict[K, list[float]]:
-    """Each rival's GPU time for a call in each round, from graph replays. Its calls are one for each set of inputs."""
+    """Return each contender's GPU time per call in each round, from graph replays. It has a call per set of inputs."""
     pool = _pool_keeper(torch.cuda.current_device()).pool()
     graphs = {}
-    for name, calls in rivals.items():
+    for name, calls in contenders.items():
         for call in calls:
             call()
         once = capture(calls, 1, pool)
         repeats = max(1, min(int(burst_us / replay_us(once)), 200 // len(calls)))
         graphs[name] = (once if repeats == 1 else capture(calls, repeats, pool)), repeats * len(calls)
-    samples: dict[K, list[float]] = {name: [] for name in rivals}
+    samples: dict[K, list[float]] = {name: [] for name in contenders}
     for _ in range(rounds):
         for name, (graph, count) in graphs.items():
             time.sleep(rest_s)

@@ -1,26 +1,33 @@
-"""`nojit verify`: every hash, and then every bucket that this machine can run."""
+"""`nojit verify`: check every hash, and then every bucket that this machine can run."""
 
+import contextlib
 import functools
-import threading
-from collections.abc import Iterator, Mapping, Sequence
+import os
+import tempfile
+from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any, Literal, NamedTuple
+from typing import Literal, NamedTuple
 
 import numpy as np
 
 import nojit
-from nojit.blobs import read_blob
 from nojit.bundle import choose_target
-from nojit.index import Index, Variant
+from nojit.format.blobs import read_blob
+from nojit.format.index import Index, Variant
 from nojit.runtime import Options, platform_of
-from nojit_aot import parity
+from nojit_aot.backends import backend_of
+from nojit_aot.errors import WorkerError
 from nojit_aot.spec import OpSpec
-from nojit_aot.verify.pool import side_by_side
+from nojit_aot.verify import parity
+from nojit_aot.workers.job import Job
+from nojit_aot.workers.pool import Pool
+from nojit_aot.workers.process import ONE_THREAD
 
-# Once in each process of the pool.
+# The host memory that checking an example takes, in sizes of its largest array. The reference works in float64.
+HOST_COPIES = 12
+
+# Each worker process loads the bundle once.
 _load = functools.cache(nojit.load)
-# Threads that share a device take turns on it, since its memory is small.
-_turn = threading.Lock()
 
 
 class Finding(NamedTuple):
@@ -29,64 +36,81 @@ class Finding(NamedTuple):
     detail: str = ""
 
 
-class _Bucket(NamedTuple):
-    spec: OpSpec
-    variant: Variant
-
-
 def verify(folder: Path, required: Sequence[str] = (), seed: int = 0, jobs: int = 1) -> Iterator[Finding]:
-    """With `required`, only those targets are run, and it is a failure if one cannot be."""
+    """Check the bundle in `folder`, at most `jobs` buckets at a time, on random inputs made from `seed`.
+
+    If `required` names targets, only those are run, and one that cannot run here is a failure.
+    """
     index = Index(folder)
     blobs = {blob for entry in index.values() for blob in entry.blobs()}
     for blob in blobs:
         read_blob(folder, blob)
     yield Finding("ok", f"the hashes of {len(blobs)} files", index.digest)
     for wanted in required or index:
-        try:
-            yield from _run_target(folder, index, wanted, seed, jobs)
-        except nojit.IncompatibleBundleError as error:
-            yield Finding("FAILED" if required else "not run", wanted, str(error).rpartition(f"{wanted}: ")[2])
-        except ModuleNotFoundError as error:
-            yield Finding("FAILED" if required else "not run", wanted, f"{error}; install the `build` extra")
+        # Triton's cache key misses some edits, so the user's cache could give the JIT a kernel from older source.
+        with (
+            tempfile.TemporaryDirectory() as triton_cache,
+            contextlib.closing(Pool(jobs, os.environ | ONE_THREAD | {"TRITON_CACHE_DIR": triton_cache})) as pool,
+        ):
+            # Only workers open the device, since a TPU belongs to one process.
+            found, _ = pool.run_one(Job(wanted, f"{__name__}:_open_target", (folder, index.digest, wanted)))
+            if isinstance(found, nojit.IncompatibleBundleError):
+                yield Finding("FAILED" if required else "not run", wanted, str(found).rpartition(f"{wanted}: ")[2])
+            elif isinstance(found, nojit.Error):
+                yield Finding("FAILED", wanted, str(found).removeprefix(f"{wanted}: "))
+            else:
+                target, on_device, example_bytes = found
+                pool.size = max(min(jobs, on_device, _host_bytes() // 2 // (HOST_COPIES * example_bytes)), 1)
+                yield from _check_target(pool, folder, index, target, seed)
 
 
-def _run_target(folder: Path, index: Index, wanted: str, seed: int, jobs: int) -> Iterator[Finding]:
-    target, entry, _ = choose_target(index, wanted, Options())
-    specs = {name: OpSpec.from_entry(name, target, op) for name, op in entry.ops.items()}
-    # An op's largest bucket takes longest, so it starts first.
-    buckets = [_Bucket(specs[name], variant) for name, op in entry.ops.items() for variant in op.variants[::-1]]
-    largest = max((parity.example_bytes(*bucket) for bucket in buckets), default=1)
-    run = functools.partial(_run_bucket, folder=folder, digest=index.digest, seed=seed)
-    return side_by_side(run, buckets, platform_of(target), jobs, largest)
+def _host_bytes() -> int:
+    return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
 
 
-def _run_bucket(bucket: _Bucket, folder: Path, digest: str, seed: int) -> Finding:
-    spec, label = bucket.spec, bucket.spec.label(bucket.variant)
-    with _turn:
-        op = _load(folder, target=str(spec.target), digest=digest, check=True)[spec.name]
+def _buckets(index: Index, target: str) -> list[tuple[OpSpec, Variant]]:
+    """An op's largest bucket takes longest, so it comes first."""
+    specs = [(OpSpec.from_entry(name, target, op), op) for name, op in index[target].ops.items()]
+    return [(spec, variant) for spec, op in specs for variant in op.variants[::-1]]
+
+
+def _check_target(pool: Pool, folder: Path, index: Index, target: str, seed: int) -> Iterator[Finding]:
+    """Check the buckets side by side, and report them in order."""
+    jobs = [
+        Job(spec.label(variant), f"{__name__}:_check_bucket", (folder, index.digest, spec, variant, seed))
+        for spec, variant in _buckets(index, target)
+    ]
+    unreported, findings = [job.label for job in reversed(jobs)], {}
+    for job, (result, _) in pool.run(jobs, keep_going=True):
+        if isinstance(result, nojit.Error):
+            hint = "; if memory ran out, pass fewer --jobs" * isinstance(result, WorkerError)
+            result = Finding("FAILED", job.label, str(result).removeprefix(f"{job.label}: ") + hint)
+        findings[job.label] = result
+        while unreported and unreported[-1] in findings:
+            yield findings[unreported.pop()]
+
+
+def _open_target(folder: Path, digest: str, wanted: str) -> tuple[str, int, int]:
+    """In a worker: return the target, how many processes its device can hold, and the bytes of its largest example."""
+    index = Index(folder, digest)
+    target, _, _ = choose_target(index, wanted, Options())
+    backend, buckets = backend_of(platform_of(target)), _buckets(index, target)
     try:
-        problems = list(_problems(bucket, op, np.random.default_rng(seed)))
-    except (nojit.Error, ModuleNotFoundError):
-        raise
-    except Exception as error:  # a compiler's own exceptions often do not pickle
-        raise RuntimeError(f"{label}: {type(error).__name__}: {error}") from error
+        backend.require_jit()
+    except ModuleNotFoundError as error:
+        raise nojit.IncompatibleBundleError(f"{error}; install the `build` extra") from None
+    example_bytes = max((parity.example_bytes(*bucket) for bucket in buckets), default=1)
+    return target, backend.most_processes(platform_of(target), example_bytes), example_bytes
+
+
+def _check_bucket(folder: Path, digest: str, spec: OpSpec, variant: Variant, seed: int) -> Finding:
+    """In a worker."""
+    op = _load(folder, target=str(spec.target), digest=digest, check=True)[spec.name]
+    artifact, jit, rng = parity.artifact_runner(spec, op), parity.jit_runner(spec, variant), np.random.default_rng(seed)
+    problems = [
+        f"at {sizes}, {problem}"
+        for sizes in parity.edge_sizes(spec, variant, rng)
+        for problem in parity.disagreements(spec, artifact, jit, spec.op.arguments(spec.params, sizes, rng))
+    ]
     detail = "; ".join(problems) or ("" if spec.op.reference else "against the JIT alone: it has no reference")
-    return Finding("FAILED" if problems else "ok", label, detail)
-
-
-def _problems(bucket: _Bucket, op: nojit.LoadedOp, rng: np.random.Generator) -> Iterator[str]:
-    spec, variant = bucket
-    if spec.target.platform == "cuda":
-        parity.require_torch_with_cuda()
-    artifact, jit = _in_turn(parity.artifact_runner(spec, op)), _in_turn(parity.jit_runner(spec, variant))
-    for sizes in parity.edge_sizes(spec, variant, rng):
-        for problem in parity.disagreements(spec, artifact, jit, spec.op.arguments(spec.params, sizes, rng)):
-            yield f"at {sizes}, {problem}"
-
-
-def _in_turn(runner: parity.Runner) -> parity.Runner:
-    def run(arguments: Mapping[str, Any]) -> parity.Results:
-        with _turn:
-            return runner(arguments)
-
-    return run
+    return Finding("FAILED" if problems else "ok", spec.label(variant), detail)

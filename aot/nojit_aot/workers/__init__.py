@@ -1,1 +1,1 @@
-"""Jobs run in processes of their own, on this machine or on a Dask cluster, where a crash cannot end the build."""
+"""The worker processes of build, verify and tune, on this machine or on a Dask cluster."""

@@ -1,46 +1,37 @@
-"""What passes between a build and its workers."""
+"""What passes between a command and its worker processes."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple, Protocol
-
-from nojit import Error
+from typing import Any, NamedTuple, Protocol, TypeVar
 
 
 @dataclass(frozen=True)
 class Job:
+    """A function call to make in a worker process."""
+
+    # Names the job in progress reports and errors.
     label: str
-    # "module:function", so that only the worker imports the compiler. It returns a `Product`.
+    # As "module:function", so that only the worker imports it.
     function: str
     arguments: tuple[Any, ...]
-    platform: str
-    # A worker with other facts refuses the job.
-    toolchain: dict[str, str]
-    # Equal for jobs with the same product.
-    key: str
-    # The op code that the job runs, if any. A process runs no other, so that what it reads belongs to this.
-    code: tuple[str, ...] = ()
-    # The product also depends on all that the code reads, which the key cannot cover.
-    traces: bool = False
-
-
-class Product(NamedTuple):
-    # What JSON can hold.
-    facts: Any = None
-    content: bytes = b""
+    # The back end whose compiler the job loads. That takes seconds, so a process keeps to one.
+    backend: str = ""
+    # The packages of the op whose code the job runs. A process runs no other op's, since an op may change global state.
+    op_packages: tuple[str, ...] = ()
 
 
 class Outcome(NamedTuple):
-    result: Product | Error
-    # What the op's code read, as the worker measured it.
-    inputs: dict[str, str]
-    # What the compiler printed.
+    # What the function returned, or a `nojit.Error`.
+    result: Any
+    # The end of what the process printed meanwhile.
     output: str = ""
-    worker: str = "a local worker"
+
+
+J = TypeVar("J", bound=Job)
 
 
 class Workers(Protocol):
-    def run(self, jobs: Sequence[Job]) -> Iterator[tuple[Job, Outcome]]:
-        """Each job as it ends. After a failure no more start, and those under way still come."""
+    def run(self, jobs: Sequence[J], keep_going: bool = False) -> Iterator[tuple[J, Outcome]]:
+        """Yield each job as it ends. Unless `keep_going`, no job starts after a failure; those under way still end."""
 
     def close(self) -> None: ...

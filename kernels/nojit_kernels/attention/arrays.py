@@ -1,7 +1,6 @@
 """What the signatures of the attention ops share."""
 
-from nojit_aot import Array, Rule, Scalar, Size, Sym, element, minimum, symbols
-from nojit_aot.symbolic import expr_of
+from nojit_aot import Array, Rule, Scalar, Size, Sym, element, expr_of, minimum, symbols
 from nojit_kernels.attention.params import LARGEST_SCALE, SMALLEST_SCALE, AttentionParams, ReadonlyParams
 
 

@@ -2,9 +2,9 @@
 
 from nojit_aot import Array, Op, Signature, symbols
 from nojit_kernels.attention import arrays, reference
-from nojit_kernels.attention.batches import paged_example
 from nojit_kernels.attention.pallas import fits_tpu
 from nojit_kernels.attention.params import PagedParams
+from nojit_kernels.attention.testing.batches import paged_example
 from nojit_kernels.attention.triton import TUNER
 
 
@@ -27,6 +27,7 @@ def signature(params: PagedParams) -> Signature:
 
 OP = Op(
     params=PagedParams,
+    sources=("nojit_kernels",),
     axes=("seqs", "pages_per_seq"),
     static_sizes=("num_pages",),
     signature=signature,

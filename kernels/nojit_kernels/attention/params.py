@@ -4,8 +4,7 @@ import math
 from dataclasses import dataclass, replace
 from typing import Annotated, Literal, Self
 
-from nojit.dtypes import ITEMSIZES
-from nojit_aot import Count, SchemaError, dtype_among
+from nojit_aot import ITEMSIZES, Count, SchemaError, dtype_among
 
 LANES = 128
 MAX_HEAD_DIM = 256

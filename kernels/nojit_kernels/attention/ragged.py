@@ -2,9 +2,9 @@
 
 from nojit_aot import Array, Op, Rule, Signature, element, symbols
 from nojit_kernels.attention import arrays, reference
-from nojit_kernels.attention.batches import ragged_example
 from nojit_kernels.attention.pallas import fits_tpu
 from nojit_kernels.attention.params import RaggedParams
+from nojit_kernels.attention.testing.batches import ragged_example
 from nojit_kernels.attention.triton import TUNER
 
 
@@ -38,6 +38,7 @@ def signature(params: RaggedParams) -> Signature:
 
 OP = Op(
     params=RaggedParams,
+    sources=("nojit_kernels",),
     axes=("tokens", "seqs", "pages_per_seq"),
     static_sizes=("num_pages",),
     signature=signature,

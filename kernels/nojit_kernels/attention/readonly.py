@@ -2,9 +2,9 @@
 
 from nojit_aot import Array, Op, Rule, Signature, element, symbols
 from nojit_kernels.attention import arrays, reference
-from nojit_kernels.attention.batches import readonly_example
 from nojit_kernels.attention.pallas import fits_tpu
 from nojit_kernels.attention.params import ReadonlyParams
+from nojit_kernels.attention.testing.batches import readonly_example
 from nojit_kernels.attention.triton import TUNER
 
 
@@ -33,6 +33,7 @@ def signature(params: ReadonlyParams) -> Signature:
 
 OP = Op(
     params=ReadonlyParams,
+    sources=("nojit_kernels",),
     axes=("tokens", "seqs", "pages_per_seq"),
     static_sizes=("num_pages",),
     signature=signature,

@@ -8,13 +8,12 @@ from typing import Any
 
 import numpy as np
 
-from nojit.signature import Signature
-from nojit_aot.traffic import Step
-from nojit_aot.tuning.batches import Arguments, Batches
+from nojit_aot import Arguments, Batches, Signature
 from nojit_kernels.attention import paged, ragged, readonly
-from nojit_kernels.attention.batches import batch_for
 from nojit_kernels.attention.params import AttentionParams, PagedParams, RaggedParams, ReadonlyParams
-from nojit_kernels.attention.workloads import PagedCache, Workload, decodes
+from nojit_kernels.attention.step_logs import Step
+from nojit_kernels.attention.testing.batches import batch_for
+from nojit_kernels.attention.testing.workloads import PagedCache, Workload, decodes
 
 # Of a log, for each bucket.
 _STEPS_TIMED = 5

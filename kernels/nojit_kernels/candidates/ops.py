@@ -2,9 +2,7 @@
 
 from collections.abc import Mapping
 
-from nojit.dtypes import ITEMSIZES
-from nojit.expr import Expr
-from nojit_aot import Array, Op, Rule, SchemaError, Signature, Target, symbols
+from nojit_aot import ITEMSIZES, Array, Expr, Op, Rule, SchemaError, Signature, Target, symbols
 from nojit_kernels.candidates import examples, reference
 from nojit_kernels.candidates.params import MAX_WIDTH, CandidateParams
 from nojit_kernels.common.exact import compare_bits
@@ -50,6 +48,7 @@ def check(params: CandidateParams, target: Target, sizes: Mapping[str, int]) -> 
 
 SELECT = Op(
     params=CandidateParams,
+    sources=("nojit_kernels",),
     axes=("rows", "width"),
     signature=select_signature,
     reference=reference.select_candidate_blocks,
@@ -62,6 +61,7 @@ SELECT = Op(
 
 MASK = Op(
     params=CandidateParams,
+    sources=("nojit_kernels",),
     axes=("rows", "width"),
     signature=mask_signature,
     reference=reference.apply_candidate_mask,

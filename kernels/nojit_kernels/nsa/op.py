@@ -6,8 +6,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from nojit.dtypes import ITEMSIZES
-from nojit_aot import Array, Op, Scalar, SchemaError, Signature, Target, symbols
+from nojit_aot import ITEMSIZES, Array, Op, Scalar, SchemaError, Signature, Target, symbols
 from nojit_kernels.common.exact import compare_bits
 from nojit_kernels.nsa.params import NsaParams
 
@@ -60,6 +59,7 @@ def check(params: NsaParams, target: Target, sizes: Mapping[str, int]) -> None:
 
 OP = Op(
     params=NsaParams,
+    sources=("nojit_kernels",),
     axes=("batch", "tokens"),
     signature=signature,
     reference=reference,

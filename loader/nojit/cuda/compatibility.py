@@ -4,10 +4,10 @@ import re
 from collections.abc import Iterable, Mapping
 
 from nojit.cuda import driver
-from nojit.index import OpEntry
+from nojit.format.plan import Kernel
 
 
-def refusal(fingerprint: Mapping[str, str], ops: Iterable[OpEntry], device: driver.Device) -> str | None:
+def refusal(fingerprint: Mapping[str, str], kernels: Iterable[Kernel], device: driver.Device) -> str | None:
     arch = re.fullmatch(r"sm_(\d{1,2})(\d)(a?)", fingerprint.get("arch", ""))
     release = re.fullmatch(r"(\d{1,3})\.\d+", fingerprint.get("cuda", ""))
     if not (arch and release):
@@ -19,7 +19,7 @@ def refusal(fingerprint: Mapping[str, str], ops: Iterable[OpEntry], device: driv
     # Within a major release, cubins run on every driver: CUDA's minor version compatibility.
     if (supported := driver.version())[0] < int(release[1]):
         return f"built with CUDA {release[0]}, but the driver supports {supported[0]}.{supported[1]}; upgrade it"
-    for kernel in (launch.kernel for op in ops for plan in op.plans for launch in plan.launches):
+    for kernel in kernels:
         if kernel.shared_bytes > device.shared_bytes:
             return (
                 f"{kernel.name} needs {kernel.shared_bytes} bytes of shared memory, "

@@ -9,10 +9,10 @@ from ctypes import byref, c_char_p, c_int, c_size_t, c_void_p
 from typing import Any
 
 from nojit.errors import DeviceError
-from nojit.plan import Kernel
+from nojit.format.plan import Kernel
 
 # From cuda.h.
-_MULTIPROCESSOR_COUNT = 16
+_MULTIPROCESSOR_COUNT, _COMPUTE_MODE = 16, 20
 _CAPABILITY_MAJOR, _CAPABILITY_MINOR = 75, 76
 _MAX_SHARED_MEMORY_PER_BLOCK_OPTIN = 97
 _FUNCTION_MAX_DYNAMIC_SHARED_BYTES = 8
@@ -95,6 +95,14 @@ class Device:
                 with self.made_current():
                     self._functions[kernel] = _load(kernel, cubin)
             return self._functions[kernel]
+
+    def is_exclusive(self) -> bool:
+        """Tell whether the GPU's compute mode admits only one process."""
+        return self._attribute(_COMPUTE_MODE) != 0
+
+    def free_bytes(self) -> int:
+        with self.made_current():
+            return query("cuMemGetInfo_v2", c_size_t, byref(c_size_t()))
 
     def _attribute(self, attribute: int) -> int:
         return query("cuDeviceGetAttribute", c_int, attribute, self._handle)

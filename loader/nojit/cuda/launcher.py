@@ -8,13 +8,13 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from ctypes import c_void_p
 from typing import Any
 
-from nojit.blobs import Blob
 from nojit.cuda import driver
 from nojit.cuda.packing import BUFFER, CODES, Packing, grid_of
 from nojit.cuda.unrolled import Unrolled
 from nojit.errors import ArgumentError
-from nojit.expr import Formulas
-from nojit.plan import Launch, Plan
+from nojit.format.blobs import Blob
+from nojit.format.expr import Formulas
+from nojit.format.plan import Launch, Plan
 
 _GRID_LIMITS = (2**31 - 1, 65535, 65535)
 

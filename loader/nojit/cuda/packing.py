@@ -7,8 +7,8 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from nojit.errors import ArgumentError, CorruptBundleError
-from nojit.expr import Expr, Formulas, show
-from nojit.plan import Argument, Kernel, Launch
+from nojit.format.expr import Expr, Formulas, show
+from nojit.format.plan import Argument, Kernel, Launch
 
 # The address of that memory, and the stream.
 BUFFER, STREAM = "$buffer", "$stream"

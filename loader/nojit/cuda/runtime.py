@@ -4,11 +4,11 @@ import functools
 import re
 from collections.abc import Mapping
 
-from nojit.blobs import Blob
 from nojit.cuda import compatibility, driver
 from nojit.cuda.op import CudaOp
 from nojit.errors import DeviceError
-from nojit.index import OpEntry, TargetEntry
+from nojit.format.blobs import Blob
+from nojit.format.index import OpEntry, TargetEntry
 from nojit.op import LoadedOp
 from nojit.runtime import Options, Runtime
 
@@ -25,7 +25,7 @@ class CudaRuntime:
     def refusal(self, target: str, entry: TargetEntry) -> str | None:
         self._fingerprints[target] = entry.fingerprint
         try:
-            return compatibility.refusal(entry.fingerprint, entry.ops.values(), self._device)
+            return compatibility.refusal(entry.fingerprint, entry.kernels(), self._device)
         except DeviceError as error:
             return str(error)
 

@@ -1,23 +1,20 @@
-"""Hold an array's strides to what its kernels were compiled for."""
+"""Check an array's strides against what its kernels were compiled for."""
 
 import functools
-import math
 from collections.abc import Sequence
 
-from nojit.dtypes import ITEMSIZES
+from nojit import binding
 from nojit.errors import ArgumentError
-from nojit.plan import stride_name
-from nojit.signature import Array
+from nojit.format.dtypes import ITEMSIZES
+from nojit.format.plan import stride_name
+from nojit.format.signature import Array
 
-
-@functools.lru_cache(maxsize=256)
-def packed_strides(shape: tuple[int, ...]) -> tuple[int, ...]:
-    return tuple([math.prod(shape[dimension + 1 :]) for dimension in range(len(shape))])
+contiguous_strides = functools.lru_cache(maxsize=256)(binding.contiguous_strides)
 
 
 def bind_strides(array: Array, shape: tuple[int, ...], strides: Sequence[int], written: bool) -> dict[str, int]:
     """The free strides, by name. `shape` is the signature's; `strides` has one entry if the array came flat."""
-    packed = packed_strides(shape)
+    packed = contiguous_strides(shape)
     if len(strides) != len(shape):
         strides = [strides[0] * stride for stride in packed]
     if 0 in shape:

@@ -7,8 +7,8 @@ from typing import Any
 import jax
 from jax.sharding import Mesh, NamedSharding, PartitionSpec, Sharding, make_single_device_sharding
 
-from nojit.dtypes import ITEMSIZES
-from nojit.signature import Array, Scalar, Signature
+from nojit.format.dtypes import ITEMSIZES
+from nojit.format.signature import Array, Scalar, Signature
 
 # The one axis of a sharded op's mesh.
 AXIS = "shards"

@@ -11,12 +11,12 @@ import jax.numpy as jnp
 import numpy as np
 
 from nojit.binding import bind, name_arguments
-from nojit.blobs import Blob
 from nojit.errors import ArgumentError, CorruptBundleError
-from nojit.index import OpEntry, Variant
+from nojit.format.blobs import Blob
+from nojit.format.index import OpEntry, Variant
 from nojit.op import LoadedOp
 from nojit.rules import check_values
-from nojit.stats import Tally
+from nojit.stats import CallCounter
 from nojit.xla import convention
 from nojit.xla.jax_private import is_tracing, load_executable
 from nojit.xla.padding import Fit, fit_call, scalar_arrays
@@ -37,7 +37,7 @@ class _Call:
     scalars: list[jax.Array]
     # How to cut each result; None if it has the caller's shape.
     results: list[Fit | None]
-    tally: Tally
+    counter: CallCounter
 
 
 class XlaOp(LoadedOp):
@@ -110,7 +110,7 @@ class XlaOp(LoadedOp):
             staged,
             [jax.device_put(value, self.shardings[scalar.name]) for scalar, value in scalars],
             [None if fit.shape == fit.bucket_shape else fit for fit in results],
-            self._record.tally(values, variant.bucket),
+            self._stats.counter(values, variant.bucket),
         )
 
     def _matching(self, executable: jax.stages.Compiled, inputs: list[Fit], results: list[Fit]) -> jax.stages.Compiled:
@@ -144,7 +144,7 @@ class XlaOp(LoadedOp):
             if sum([array is arrays[at] for array in arrays]) > 1:
                 raise ArgumentError(f"{call.inputs[at][0]} is updated in place, so it cannot also be another argument")
         results = call.executable(*arrays, *call.scalars)
-        call.tally.calls += 1
+        call.counter.calls += 1
         for at in self._donated:
             name, fit = call.inputs[at]
             # Its padded copy was donated. It goes too, so that what a caller may reuse does not depend on sizes.

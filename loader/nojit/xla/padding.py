@@ -9,9 +9,9 @@ from numpy.typing import NDArray
 
 from nojit.binding import Shape, scalar_bounds, shape_of
 from nojit.errors import ArgumentError
-from nojit.expr import evaluate
-from nojit.index import Variant
-from nojit.signature import Array, Signature
+from nojit.format.expr import evaluate
+from nojit.format.index import Variant
+from nojit.format.signature import Array, Signature
 
 
 class Lent(np.ndarray[Any, Any]):

@@ -6,9 +6,9 @@ from dataclasses import dataclass
 from importlib.util import find_spec
 from typing import Any
 
-from nojit.blobs import Blob
 from nojit.errors import ArgumentError
-from nojit.index import OpEntry, TargetEntry
+from nojit.format.blobs import Blob
+from nojit.format.index import OpEntry, TargetEntry
 from nojit.op import LoadedOp
 from nojit.runtime import Options, Runtime
 from nojit.xla import host

@@ -1,4 +1,4 @@
-"""Let CPU torch tensors into an XLA op, through DLPack."""
+"""Let CPU torch tensors into an XLA op."""
 
 import sys
 from collections.abc import Callable, Iterable
@@ -8,9 +8,9 @@ import jax
 import numpy as np
 from numpy.typing import NDArray
 
-from nojit.dtypes import ITEMSIZES
 from nojit.errors import ArgumentError
-from nojit.signature import Signature
+from nojit.format.dtypes import ITEMSIZES
+from nojit.format.signature import Signature
 from nojit.xla.padding import Lent
 
 
@@ -23,6 +23,8 @@ def call_with_tensors(
     signature: Signature, named: dict[str, Any], run: Callable[[dict[str, Any]], list[Any]]
 ) -> list[Any]:
     """As on CUDA, results are tensors and a tensor is updated in place. An array that is updated stays an array."""
+    from nojit.tensors import to_torch
+
     tensors = {name: value for name, value in named.items() if any_tensor([value])}
     written = [result.name for result in signature.results]
     arrays = {name: _as_array(name, tensor) for name, tensor in tensors.items()}
@@ -34,7 +36,7 @@ def call_with_tensors(
             _overwrite(name, tensors[name], results[at])
             results[at] = tensors[name]
         elif name not in named:
-            results[at] = _as_tensor(np.array(results[at]))
+            results[at] = to_torch(np.asarray(results[at]))
     return results
 
 
@@ -45,17 +47,12 @@ def _overwrite(name: str, tensor: Any, result: Any) -> None:
 
 
 def _as_array(name: str, tensor: Any) -> NDArray[Any]:
-    """A view. It crosses as integers, because NumPy's DLPack has neither bfloat16 nor fp8."""
+    """Return a NumPy view of the tensor."""
     import torch
+
+    from nojit.tensors import to_numpy
 
     dtype = str(tensor.dtype).removeprefix("torch.")
     if tensor.device.type != "cpu" or tensor.layout != torch.strided or dtype not in ITEMSIZES:
         raise ArgumentError(f"{name}: expected a dense tensor on the CPU, found a {dtype} one on {tensor.device}")
-    return np.from_dlpack(tensor.detach().view(getattr(torch, f"int{8 * tensor.itemsize}"))).view(dtype)
-
-
-def _as_tensor(array: NDArray[Any]) -> Any:
-    import torch
-    from torch.utils.dlpack import from_dlpack
-
-    return from_dlpack(array.view(f"int{8 * array.itemsize}")).view(getattr(torch, array.dtype.name))
+    return to_numpy(tensor)

@@ -8,9 +8,9 @@ from typing import Any
 import jax
 
 from nojit.binding import name_arguments
-from nojit.errors import ArgumentError
-from nojit.schema import suggest
-from nojit.signature import Signature
+from nojit.errors import ArgumentError, naming_errors
+from nojit.format.schema import suggest
+from nojit.format.signature import Signature
 from nojit.xla.op import XlaOp
 
 SEPARATOR = "."
@@ -36,7 +36,7 @@ class TreeOp(XlaOp):
     """Any containers will do whose keys or attributes spell the names. A donated tree comes back in the caller's."""
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        with self._naming_errors():
+        with naming_errors(self.name):
             trees = name_arguments(self._roots, args, kwargs)
         results = self.flat(**dict(named_leaves(trees)))
         names = [result.name for result in self.signature.results]

@@ -6,7 +6,7 @@ from typing import Any
 import jax
 from jax.experimental.pallas import tpu as pltpu
 
-from nojit.dtypes import ITEMSIZES
+from nojit_aot import ITEMSIZES
 from nojit_kernels.attention.pallas.cache import Cache, Live
 from nojit_kernels.attention.pallas.machine import Int, Ref
 from nojit_kernels.attention.pallas.tiles import Tile

@@ -7,9 +7,7 @@ from dataclasses import dataclass
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
 
-from nojit.dtypes import ITEMSIZES
-from nojit.xla.chips import CHIPS
-from nojit_aot import SchemaError, Target
+from nojit_aot import ITEMSIZES, TPU_CHIPS, SchemaError, Target
 from nojit_kernels.attention.params import LANES, AttentionParams
 
 SUBLANES = 8
@@ -125,7 +123,7 @@ def choose_tiling(
         preferred = [Tile(1, _CPU_TILE_KEYS, 1, 1), Tile(queries, _CPU_TILE_KEYS, 2, _ANY)]
         return Tiling(_clip(params, sizes, preferred, granule))
 
-    chip = pltpu.get_tpu_info_for_chip(pltpu.ChipVersion(target.chip), CHIPS[target.chip].cores_per_device)
+    chip = pltpu.get_tpu_info_for_chip(pltpu.ChipVersion(target.chip), TPU_CHIPS[target.chip].cores_per_device)
     overrides = Overrides.of(params)
     _check_smem(params, sizes, chip)
     limit = overrides.vmem_limit_bytes or chip.vmem_capacity_bytes

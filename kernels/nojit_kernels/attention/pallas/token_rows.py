@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
 
-from nojit.dtypes import ITEMSIZES
+from nojit_aot import ITEMSIZES
 from nojit_kernels.attention.pallas.cache import Cache, Live, padded_to
 from nojit_kernels.attention.pallas.machine import Int, Ref
 from nojit_kernels.attention.pallas.schedule import Batch, Span

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax.experimental.pallas import tpu as pltpu
 
-from nojit.dtypes import ITEMSIZES
+from nojit_aot import ITEMSIZES
 from nojit_kernels.attention.pallas.cache import Cache, Live, padded_to
 from nojit_kernels.attention.pallas.machine import Int, Ref, Rows
 from nojit_kernels.attention.pallas.tiles import SUBLANES, Tile, round_up

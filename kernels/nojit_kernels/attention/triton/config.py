@@ -6,8 +6,7 @@ from typing import Any
 
 from triton import next_power_of_2
 
-from nojit.dtypes import ITEMSIZES
-from nojit_aot import Gpu
+from nojit_aot import ITEMSIZES, Gpu
 from nojit_kernels.attention.params import AttentionParams, PagedParams, RaggedParams
 from nojit_kernels.attention.triton.schedule import MMA_SIZE, Schedule, bucket_tokens, choose_schedule
 

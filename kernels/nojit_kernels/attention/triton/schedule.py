@@ -6,8 +6,7 @@ from dataclasses import dataclass
 
 from triton import next_power_of_2
 
-from nojit.dtypes import ITEMSIZES
-from nojit_aot.targets import CudaArch
+from nojit_aot import ITEMSIZES, CudaArch
 from nojit_kernels.attention.params import AttentionParams, PagedParams
 
 # Up to this many tokens, a batch is taken to be mostly decodes.

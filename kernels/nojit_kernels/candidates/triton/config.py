@@ -5,8 +5,7 @@ from typing import Any
 
 from triton import cdiv, next_power_of_2
 
-from nojit.dtypes import ITEMSIZES
-from nojit_aot import Gpu
+from nojit_aot import ITEMSIZES, Gpu
 from nojit_kernels.candidates import ranks
 from nojit_kernels.candidates.params import CandidateParams
 

@@ -1,0 +1,73 @@
+"""The CUDA back end: a bucket becomes a launch plan and its cubins."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+from nojit import IncompatibleBundleError
+from nojit.cuda import driver
+from nojit.format.index import TargetEntry, Variant
+from nojit.format.plan import Kernel
+from nojit.format.schema import decode
+from nojit_aot.backends import Artifact, Backend, Compilation, Product, Results, Runner, as_tuple
+from nojit_aot.backends.cuda.plan import Draft
+from nojit_aot.spec import OpSpec
+
+# The GPU memory that checking an example takes, in sizes of its largest array.
+_EXAMPLE_COPIES = 8
+
+
+class _Cuda:
+    static_shapes = False
+    tunable = True
+    compilers: tuple[str, ...] = ("triton",)
+    compiler_variables: tuple[str, ...] = (
+        *("TRITON_", "PTXAS_", "LLVM_EXTRACT_", "LLVM_PASS_", "USE_IR_LOC", "ALLOW_LHS_"),
+        *("DISABLE_LLVM_", "DISABLE_MMA_", "DISABLE_PTXAS_"),
+    )
+
+    def machine_facts(self, platform: str) -> dict[str, str]:
+        return {}
+
+    def check_shards(self, spec: OpSpec) -> None:
+        raise ValueError(f"{spec.target} runs an op on one device; move this key to an `on.tpu` or `on.cpu` table")
+
+    def compilations(self, spec: OpSpec, traced: Product, lower_only: bool) -> list[Compilation]:
+        launches = decode(Draft, traced.facts["draft"]).launches
+        return [Compilation((spec, launch.key), launch.key, imports_op=True) for launch in launches]
+
+    def link(self, traced: Product, compiled: Sequence[Product]) -> Artifact:
+        kernels = [decode(Kernel, product.facts) for product in compiled]
+        return Artifact(plan=decode(Draft, traced.facts["draft"]).finish(kernels))
+
+    def requirements(self, entry: TargetEntry) -> set[str]:
+        return set()
+
+    def require_jit(self) -> None:
+        """Triton's JIT runs on torch tensors, whichever framework the server uses."""
+        import torch
+        import triton  # noqa: F401
+
+        if not torch.cuda.is_available():
+            raise IncompatibleBundleError(f"the JIT needs a torch that sees the GPU, found {torch.__version__}")
+
+    def runner(self, call: Callable[..., Any]) -> Runner:
+        from nojit.tensors import to_numpy, to_torch
+
+        def run(arguments: Mapping[str, Any]) -> Results:
+            tensors = {name: to_torch(value, "cuda") for name, value in arguments.items()}
+            return tuple(map(to_numpy, as_tuple(call(**tensors))))
+
+        return run
+
+    def jit_runner(self, spec: OpSpec, variant: Variant) -> Runner:
+        from nojit_aot.backends.cuda.jit import bind_jit, current_gpu
+
+        gpu = current_gpu(spec, variant.bucket)
+        return self.runner(lambda **tensors: bind_jit(spec, gpu, tensors)())
+
+    def most_processes(self, platform: str, example_bytes: int) -> int:
+        gpu = driver.device(0)
+        return 1 if gpu.is_exclusive() else gpu.free_bytes() // (_EXAMPLE_COPIES * example_bytes)
+
+
+BACKEND: Backend = _Cuda()

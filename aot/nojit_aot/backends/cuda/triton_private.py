@@ -1,0 +1,128 @@
+"""The private parts of Triton that building uses."""
+
+import contextlib
+import hashlib
+import re
+import sys
+import tempfile
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from types import ModuleType
+from typing import Any
+
+import triton
+from triton._C.libtriton import ir, native_specialize_impl
+from triton.backends.compiler import BaseBackend, GPUTarget
+from triton.backends.nvidia.compiler import get_ptxas, sm_arch_from_capability
+from triton.compiler import ASTSource, make_backend
+from triton.experimental.gluon._runtime import GluonASTSource
+from triton.runtime.jit import JITFunction, KernelInterface, create_function_from_signature
+
+from nojit_aot.errors import BuildError
+
+# As MLIR prints one. It escapes a quote as \22.
+_SYMBOL = r'@(?:"[^"]*"|[\w$.]+)'
+
+_keys: dict[tuple[Any, ...], str] = {}
+
+
+@dataclass(frozen=True)
+class Specialized:
+    """A kernel with its argument types, constants, hints and options chosen."""
+
+    source: Any
+    options: Any
+    target: Any
+
+    @property
+    def key(self) -> str:
+        """Of the front end's output. Triton's own hash counts comments and line numbers, and misses `module.NAME`."""
+        launch = self.source.fn, self.source.hash(), self.options.hash(), self.target
+        if launch not in _keys:
+            _keys[launch] = hashlib.sha256(f"{self._program()} {self.options.hash()}".encode()).hexdigest()
+        return _keys[launch]
+
+    def _program(self) -> str:
+        backend, context = make_backend(self.target), ir.context()
+        ir.load_dialects(context)
+        backend.load_dialects(context)
+        builtins = backend.get_codegen_implementation(self.options), backend.get_module_map()
+        module = self.source.make_ir(self.target, self.options, *builtins, context)
+        return _number_helpers(str(module.str_nodebug()))
+
+    @property
+    def types(self) -> dict[str, Any]:
+        """Triton's name for each parameter's type, in order; a tuple for a tuple."""
+        return dict(self.source.signature)
+
+    def compile(self) -> Any:
+        """No build path gets into the cubin, and nothing is read from or left in the user's Triton cache."""
+        with tempfile.TemporaryDirectory() as folder, triton.knobs.cache.scope(), triton.knobs.compilation.scope():
+            triton.knobs.cache.dir = folder
+            triton.knobs.compilation.disable_line_info = True
+            return triton.compile(self.source, self.target, vars(self.options))
+
+
+def _number_helpers(program: str) -> str:
+    """A helper's name spells out its constexpr arguments, used or not. Once it is inlined, no cubin shows the name."""
+    inlined = re.findall(rf"^ *tt\.func private ({_SYMBOL}).*\bnoinline = false\b", program, re.MULTILINE)
+    numbers = {name: f"@{number}" for number, name in enumerate(inlined)}
+    return re.sub(_SYMBOL, lambda symbol: numbers.get(symbol[0], symbol[0]), program)
+
+
+def toolchain(capability: int) -> dict[str, str]:
+    return {
+        "arch": sm_arch_from_capability(capability),
+        "cuda": get_ptxas(capability).version,
+        "triton": triton.__version__,
+    }
+
+
+def start_without_torch() -> None:
+    """Triton 3.6's first specialization imports torch if it can, for a shortcut. That takes a second and 450 MB."""
+    if "torch" not in sys.modules:
+        sys.modules["torch"] = stand_in = ModuleType("torch")
+        vars(stand_in)["Tensor"] = type("Tensor", (), {})
+        try:
+            native_specialize_impl(BaseBackend, 0, False, False, False)
+        finally:
+            del sys.modules["torch"]
+
+
+def cuobjdump() -> str:
+    return str(triton.knobs.nvidia.cuobjdump.path)
+
+
+@contextlib.contextmanager
+def intercept_launches(handler: Callable[..., None]) -> Iterator[None]:
+    """Send `kernel[grid](*args, **kwargs)` to `handler(kernel, grid, args, kwargs)`."""
+
+    def launcher(kernel: Any, grid: Any) -> Callable[..., None]:
+        return lambda *args, **kwargs: handler(kernel, grid, args, kwargs)
+
+    original, KernelInterface.__getitem__ = KernelInterface.__getitem__, launcher
+    try:
+        yield
+    finally:
+        KernelInterface.__getitem__ = original
+
+
+def name_arguments(kernel: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
+    """A launch's arguments by name, and its options such as `num_warps`."""
+    if not isinstance(kernel, JITFunction):
+        raise BuildError(f"expected a plain @triton.jit or @gluon.jit kernel, found a {type(kernel).__name__}")
+    options = {name: value for name, value in kwargs.items() if name not in kernel.arg_names}
+    bound = kernel.signature.bind(*args, **{name: kwargs[name] for name in kwargs.keys() - options.keys()})
+    bound.apply_defaults()
+    return dict(bound.arguments), options
+
+
+def specialize(kernel: Any, arguments: dict[str, Any], options: dict[str, Any], capability: int) -> Specialized:
+    """Apply the JIT's own rules to sample arguments, so that the cubin is the one that the JIT would make."""
+    target = GPUTarget("cuda", capability, 32)
+    backend = make_backend(target)
+    options = options | {"debug": options.get("debug", kernel.debug) or triton.knobs.runtime.debug}
+    binder = create_function_from_signature(kernel.signature, kernel.params, backend)
+    parsed, types, constants, hints = kernel._pack_args(backend, options, *binder(**arguments, **options))
+    source = (GluonASTSource if kernel.is_gluon() else ASTSource)(kernel, types, constants, hints)
+    return Specialized(source, parsed, target)

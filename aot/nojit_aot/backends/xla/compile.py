@@ -1,0 +1,53 @@
+"""Build one bucket of an XLA target. This changes JAX's settings, so it belongs in a worker process."""
+
+import warnings
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+
+from nojit.format.index import Variant
+from nojit.format.signature import Signature
+from nojit.xla import convention
+from nojit.xla.fingerprint import take
+from nojit.xla.jax_private import dump_executable
+from nojit_aot.authoring.targets import Target
+from nojit_aot.backends.xla.devices import keep_to_the_host, require_libtpu, topology_arguments
+from nojit_aot.backends.xla.trace import argument_types, bucket_function, tracing_for
+from nojit_aot.errors import BuildError
+from nojit_aot.spec import OpSpec
+
+
+def fingerprint(target: Target, lower_only: bool) -> dict[str, str]:
+    if target.platform == "cpu":
+        return take(None)
+    topology_arguments(target)  # an impossible slice is refused before anything compiles
+    if lower_only:
+        return {key: value for key, value in take(target.chip).items() if key != "libtpu"}
+    require_libtpu(target)
+    return take(target.chip)
+
+
+def configure() -> None:
+    keep_to_the_host()
+    # Locations would put the build's paths into the artifacts.
+    jax.config.update("jax_traceback_in_locations_limit", 0)
+    # An executable that JAX has read from its own cache cannot always be serialized again.
+    jax.config.update("jax_enable_compilation_cache", False)
+
+
+def export_variant(spec: OpSpec, variant: Variant) -> bytes:
+    with tracing_for(spec):
+        function = jax.jit(bucket_function(spec, variant))
+        module = jax.export.export(function, platforms=[spec.target.platform])(*argument_types(spec, variant))
+        return bytes(module.serialize())
+
+
+def build_executable(export: bytes, signature: Signature, devices: Sequence[Any]) -> bytes:
+    with warnings.catch_warnings():
+        warnings.filterwarnings("error", "Some donated buffers were not usable")
+        try:
+            compiled = convention.compile_export(export, signature, devices)
+        except UserWarning as warning:
+            raise BuildError(f"an array that is updated in place would be copied on each call: {warning}") from None
+    return dump_executable(compiled, devices)

@@ -1,0 +1,64 @@
+"""The devices that a build compiles for. It opens no accelerator, so it can run beside a server."""
+
+import functools
+import os
+from typing import Any
+
+import jax
+from jax.experimental import topologies
+from jax.extend.backend import clear_backends
+
+from nojit.xla import host
+from nojit.xla.chips import CHIPS, extents
+from nojit_aot.authoring.targets import Target
+from nojit_aot.errors import BuildError
+
+
+def keep_to_the_host() -> None:
+    """For a whole process, before it first uses JAX."""
+    jax.config.update("jax_platforms", "cpu")
+    # Off a TPU host, libtpu would wait for the cloud's metadata server.
+    os.environ["TPU_SKIP_MDS_QUERY"] = "1"
+    # libtpu's lock file admits one process a machine. It guards the chips, which a compile does not open.
+    os.environ["ALLOW_MULTIPLE_LIBTPU_LOAD"] = "1"
+
+
+def require_libtpu(target: Target) -> None:
+    if host.libtpu_version() is None:
+        raise BuildError(
+            f'{target} needs libtpu, which is not installed; run pip install "nojit[build,tpu]", '
+            "or pass --lower-only for the exported modules alone"
+        )
+
+
+def topology_arguments(target: Target) -> dict[str, Any]:
+    chip = CHIPS[target.chip]
+    slices = {extents(name): name for name in chip.slices}
+    bounds = extents(target.topology or chip.slices[0])
+    if bounds not in slices:
+        raise BuildError(f"{target}: expected a slice of one host ({', '.join(chip.slices)}), found {target.topology}")
+    return {
+        "topology_name": f"{chip.family}:{slices[bounds]}",
+        "chip_config_name": "megacore" if chip.cores_per_device == 2 else "default",
+        "chips_per_host_bounds": bounds,
+        "num_slices": 1,
+        "wrap": (False, False, False),
+    }
+
+
+def devices_for(target: Target, count: int) -> list[Any]:
+    return _cpu_devices(count) if target.platform == "cpu" else _compile_only_devices(target)[:count]
+
+
+def _cpu_devices(count: int) -> list[Any]:
+    if jax.local_device_count("cpu") < count:
+        clear_backends()  # the count is read when the back end starts
+        jax.config.update("jax_num_cpu_devices", count)
+    return list(jax.local_devices(backend="cpu"))[:count]
+
+
+@functools.cache
+def _compile_only_devices(target: Target) -> list[Any]:
+    require_libtpu(target)
+    devices = topologies.get_topology_desc(platform="tpu", **topology_arguments(target)).devices
+    return sorted(devices, key=lambda device: device.id)

@@ -1,0 +1,79 @@
+"""An op's JAX function at one bucket, in the form that the loader calls."""
+
+import contextlib
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import jax
+from jax.sharding import AbstractDevice, AbstractMesh, AxisType, NamedSharding
+
+from nojit.binding import shape_of
+from nojit.errors import CorruptBundleError
+from nojit.format.index import Variant
+from nojit.format.signature import Array, Scalar
+from nojit.xla import convention
+from nojit.xla.chips import CHIPS
+from nojit.xla.padding import bucket_values
+from nojit_aot.backends.xla.inline import XlaTracing, whole_function
+from nojit_aot.errors import BuildError
+from nojit_aot.spec import OpSpec
+
+
+def bucket_function(spec: OpSpec, variant: Variant) -> Callable[..., tuple[Any, ...]]:
+    whole = whole_function(spec.op, spec.params, XlaTracing(spec.target, variant.bucket, spec.shards))
+
+    def function(*arguments: Any) -> tuple[Any, ...]:
+        results = whole(*arguments)
+        _check_results(spec, variant, results)
+        return tuple(results)
+
+    # The name that profiles show.
+    function.__name__ = function.__qualname__ = spec.backend().__name__
+    return function
+
+
+def argument_types(spec: OpSpec, variant: Variant) -> list[jax.ShapeDtypeStruct]:
+    parameters = convention.parameters(spec.signature)
+    types = [_type_of(parameter, spec, variant) for parameter in parameters]
+    if spec.shards == 1:
+        return types
+    placements = (NamedSharding(_abstract_mesh(spec), partition) for partition in convention.partitions(parameters))
+    return [kind.update(sharding=placement) for kind, placement in zip(types, placements, strict=True)]
+
+
+@contextlib.contextmanager
+def tracing_for(spec: OpSpec) -> Iterator[None]:
+    """Shuts out the settings that would change a trace, and tells Pallas the chip, which need not be present."""
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(convention.precision(spec.signature))
+        stack.enter_context(jax.default_matmul_precision(None))
+        stack.enter_context(jax.sharding.use_abstract_mesh(_abstract_mesh(spec)))
+        yield
+
+
+def _abstract_mesh(spec: OpSpec) -> AbstractMesh:
+    chip = CHIPS.get(spec.target.chip)
+    device = AbstractDevice(chip.kinds[0], chip.cores_per_device, "tpu") if chip else None
+    if spec.shards == 1:
+        return AbstractMesh((), (), abstract_device=device)
+    return AbstractMesh((spec.shards,), (convention.AXIS,), (AxisType.Auto,), abstract_device=device)
+
+
+def _type_of(item: Array | Scalar, spec: OpSpec, variant: Variant) -> jax.ShapeDtypeStruct:
+    try:
+        shape = shape_of(item, bucket_values(spec.signature, variant)) if isinstance(item, Array) else ()
+    except CorruptBundleError:
+        raise BuildError(
+            f"{item.name} has a size that is not static; on {spec.target} each named size must be among the op's "
+            "`axes` or `static_sizes`"
+        ) from None
+    return jax.ShapeDtypeStruct(shape, item.dtype)
+
+
+def _check_results(spec: OpSpec, variant: Variant, results: Any) -> None:
+    def describe(values: Any) -> str:
+        return ", ".join(f"{value.dtype}{list(value.shape)}" for value in values)
+
+    expected = describe(_type_of(result, spec, variant) for result in spec.signature.results)
+    if (found := describe(results)) != expected:
+        raise BuildError(f"expected {spec.backend_name} to return the signature's {expected}; found {found}")

@@ -1,0 +1,56 @@
+"""`nojit build`: from checked manifests to a published bundle."""
+
+import contextlib
+import os
+from collections.abc import Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+from nojit.format.index import TargetEntry
+from nojit_aot.build.builder import Builder
+from nojit_aot.build.publish import check_folder, publish
+from nojit_aot.build.runner import Progress, no_progress
+from nojit_aot.build.tunings import tuned_buckets
+from nojit_aot.spec import OpSpec
+
+
+class Built(NamedTuple):
+    digest: str
+    # Buckets.
+    traced: int
+    # Distinct cubins and executables.
+    compiled: int
+    reused: int
+
+
+def build(
+    specs: Sequence[OpSpec],
+    out: Path,
+    *,
+    jobs: int = 1,
+    lower_only: bool = False,
+    progress: Progress = no_progress,
+    cache: str | os.PathLike[str] | None = None,
+    scheduler: str | None = None,
+) -> Built:
+    """Build `specs`, as `read_manifests` returns them, into a bundle in the folder `out`.
+
+    Args:
+        jobs: how many worker processes to run on this machine.
+        lower_only: for TPU targets, stop at the exported modules.
+        cache: a folder or an fsspec URL in which to keep finished work.
+        scheduler: the address of a Dask cluster to run the jobs on.
+    """
+    check_folder(out)
+    with contextlib.closing(Builder(jobs, cache, lower_only, scheduler, progress)) as builder:
+        # Everything that can be refused is refused before anything compiles.
+        used = dict.fromkeys(spec.target for spec in specs)
+        builder.runner.run(map(builder.jobs.fingerprint, used))
+        by_spec = tuned_buckets(specs, builder)
+        buckets = [bucket for of_spec in by_spec for bucket in of_spec]
+        traced, _ = builder.runner.run(bucket.trace for bucket in buckets)
+        compiled, reused = builder.runner.run(builder.compiles(buckets))
+        targets = {str(target): TargetEntry(builder.fingerprint(target), {}) for target in used}
+    for spec, of_spec in zip(specs, by_spec, strict=True):
+        targets[str(spec.target)].ops[spec.name] = builder.entry(spec, of_spec)
+    return Built(publish(out, targets, builder.runner.contents), traced, compiled, reused)

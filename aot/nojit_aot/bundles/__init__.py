@@ -1,0 +1,1 @@
+"""Commands that read a finished bundle: `nojit inspect`, `nojit diff` and `nojit pack`."""

@@ -1,0 +1,91 @@
+"""`nojit diff`: what changed from one bundle to another, and why."""
+
+import dataclasses
+from collections import Counter
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from nojit.format.index import Index, OpEntry, TargetEntry, Variant
+from nojit_aot.bundles.inspect import input_key
+
+# The fields of an op that are not among the causes of a change: its effects, and what only messages use.
+_NOT_CAUSES = {"variants", "plans", "buckets", "static", "origins"}
+
+
+def changes(old: Index, new: Index) -> Iterator[str]:
+    """Nothing, for bundles that differ only in the bytes of executables with equal input keys."""
+    yield from _membership(old, new, "target ")
+    for target in sorted(old.keys() & new.keys()):
+        before, after = old[target], new[target]
+        toolchain = list(_edits(before.fingerprint, after.fingerprint))
+        yield from (f"{target}: toolchain: {edit}" for edit in toolchain)
+        yield from (f"{target}: {line}" for line in _membership(before.ops, after.ops, "op "))
+        for name in sorted(before.ops.keys() & after.ops.keys()):
+            if lines := list(_op_changes(before, after, name, bool(toolchain))):
+                yield f"{target}: {name}:"
+                yield from (f"  {line}" for line in lines)
+
+
+def _membership(old: Mapping[str, Any], new: Mapping[str, Any], noun: str) -> Iterator[str]:
+    yield from (f"{noun}{name} removed" for name in old if name not in new)
+    yield from (f"{noun}{name} added" for name in new if name not in old)
+
+
+def _edits(old: Mapping[str, Any], new: Mapping[str, Any]) -> Iterator[str]:
+    for key in sorted({*old, *new}):
+        was, now = (repr(side[key]) if side.get(key) is not None else "unset" for side in (old, new))
+        if was != now:
+            yield f"{key} {was} -> {now}" if len(was + now) < 160 else f"{key} changed"
+
+
+def _op_changes(before: TargetEntry, after: TargetEntry, name: str, other_toolchain: bool) -> Iterator[str]:
+    old, new = before.ops[name], after.ops[name]
+    causes = list(_edits(_causes(old), _causes(new)))
+    yield from causes
+    yield from (f"buckets: {edit}" for edit in _edits(_sizes(old), _sizes(new)))
+    was, now = _contents(before, old), _contents(after, new)
+    shared = [sizes for sizes in now if sizes in was]
+    changed = Counter(kind for at in shared for kind in was[at] | now[at] if was[at].get(kind) != now[at].get(kind))
+    why = "the changes above" if causes else "the toolchain" if other_toolchain else "the kernel's code"
+    if retuned := list(_tuning_changes(old, new)):
+        yield from retuned
+        why = "the changes above"
+    for kind, count in changed.items():
+        if kind == "executable" and not all(kind in side[shared[0]] for side in (was, now)):
+            yield f"executables {'added' if kind in now[shared[0]] else 'removed'}, because of --lower-only"
+        else:
+            yield f"{kind} changed in {count} of {len(shared)} buckets, because of {why}"
+
+
+def _causes(op: OpEntry) -> dict[str, Any]:
+    fields = {field.name: getattr(op, field.name) for field in dataclasses.fields(op) if field.name not in _NOT_CAUSES}
+    return {f"key {key}": value for key, value in fields.pop("params").items()} | fields
+
+
+def _tuning_changes(old: OpEntry, new: OpEntry) -> Iterator[str]:
+    was = {frozenset(variant.bucket.items()): variant.tuning for variant in old.variants}
+    for variant in new.variants:
+        before = was.get(frozenset(variant.bucket.items()), variant.tuning)
+        if edits := ", ".join(_edits(before or {}, variant.tuning or {})):
+            yield f"tuning at {', '.join(f'{axis}={size}' for axis, size in variant.bucket.items())}: {edits}"
+
+
+def _sizes(op: OpEntry) -> dict[str, list[int]]:
+    return {axis: list(sizes) for axis, sizes in (op.buckets | op.static).items()}
+
+
+def _contents(entry: TargetEntry, op: OpEntry) -> dict[frozenset[tuple[str, int]], dict[str, Any]]:
+    return {frozenset((each.bucket | each.static).items()): _identities(entry, op, each) for each in op.variants}
+
+
+def _identities(entry: TargetEntry, op: OpEntry, variant: Variant) -> dict[str, Any]:
+    found: dict[str, Any] = {}
+    if variant.plan is not None:
+        plan = op.plans[variant.plan]
+        found["cubins"] = [launch.kernel for launch in plan.launches]
+        found["launch plan"] = [(launch.grid, launch.arguments) for launch in plan.launches], plan.scratch_bytes
+    if variant.export:
+        found["exported module"] = variant.export
+    if variant.executable:
+        found["executable"] = input_key(entry, op, variant)
+    return found

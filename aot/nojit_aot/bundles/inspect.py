@@ -1,0 +1,127 @@
+"""`nojit inspect`: what a bundle holds."""
+
+import sys
+from collections.abc import Iterator
+from typing import Any
+
+from rich import box, filesize
+from rich.table import Table
+from rich.text import Text
+
+from nojit.binding import scalar_bounds
+from nojit.errors import CorruptBundleError
+from nojit.format.blobs import Blob
+from nojit.format.expr import evaluate
+from nojit.format.index import Index, OpEntry, TargetEntry, Variant
+from nojit.format.plan import MULTIPROCESSORS, Kernel
+from nojit.format.schema import encode
+from nojit.runtime import PLATFORMS, Options, find_runtime, platform_of
+from nojit_aot.files import digest_of
+
+
+def as_json(index: Index) -> dict[str, Any]:
+    artifacts = [
+        {
+            "op": name,
+            "target": target,
+            "bucket": variant.bucket,
+            "static": variant.static,
+            "kind": kind,
+            "path": blob.path,
+            "sha256": blob.sha256,
+            "bytes": blob.bytes,
+            "key": input_key(entry, op, variant) if kind == "executable" else blob.sha256,
+            "scratch_bytes": scratch_bytes(op, variant),
+            **(_resources(kernels[blob]) if kind == "cubin" else {}),
+        }
+        for target, entry in index.items()
+        for name, op in entry.ops.items()
+        for kernels in [_kernels(op)]
+        for variant in op.variants
+        for kind, blob in op.artifacts(variant)
+    ]
+    refusals = {target: refusal(index, target) for target in index}
+    targets = {target: {"runs_here": reason is None, "reason": reason} for target, reason in refusals.items()}
+    return {"digest": index.digest, "targets": targets, "artifacts": artifacts}
+
+
+def refusal(index: Index, target: str) -> str | None:
+    """Why `nojit.load` would refuse the target on this machine, or None. No artifact is read."""
+    if (platform := platform_of(target)) not in PLATFORMS:
+        return f"this nojit does not know the platform {platform!r}; upgrade it"
+    runtime = find_runtime(platform, Options())
+    return runtime if isinstance(runtime, str) else runtime.refusal(target, index[target])
+
+
+def input_key(entry: TargetEntry, op: OpEntry, variant: Variant) -> str:
+    """What identifies an executable, whose own bytes differ from one compile to the next."""
+    return digest_of(encode(variant.export), encode(op.signature), entry.fingerprint)
+
+
+def printable(text: str) -> str:
+    """An index may come from anywhere, and must not drive the terminal."""
+    return "".join(letter if letter.isprintable() else ascii(letter)[1:-1] for letter in text)
+
+
+def as_tables(index: Index) -> Iterator[Table | Text]:
+    for target, entry in index.items():
+        facts = ", ".join(f"{key} {value}" for key, value in entry.fingerprint.items() if len(value) < 80)
+        size = filesize.decimal(sum(blob.bytes for blob in entry.blobs()))
+        yield Text.assemble((printable(target), "bold"), f": {size}; {printable(facts)}")
+        reason = refusal(index, target)
+        verdict = "  This machine can run it." if reason is None else f"  This machine cannot run it: {reason}"
+        yield Text(printable(verdict), "green" if reason is None else "yellow")
+        for name, op in entry.ops.items():
+            yield _op_table(name, op)
+            if op.plans:
+                yield _kernel_table(op)
+    yield Text(f"digest {index.digest}")
+
+
+def scratch_bytes(op: OpEntry, variant: Variant) -> int | None:
+    """The most that a CUDA call in this bucket allocates beside its results; None on XLA, or if it has no bound."""
+    if variant.plan is None:
+        return None
+    # A plan itself holds the multiprocessors to its architecture's most.
+    largest: dict[str, Any] = variant.bucket | {MULTIPROCESSORS: sys.maxsize}
+    try:
+        largest |= {scalar.name: scalar_bounds(scalar, largest)[1] for scalar in op.signature.scalars}
+        return int(evaluate(op.plans[variant.plan].scratch_bytes, largest))
+    except CorruptBundleError:
+        return None
+
+
+def _op_table(name: str, op: OpEntry) -> Table:
+    table = Table(title=Text(printable(f"  {name} ({op.kernel})")), title_justify="left", box=box.SIMPLE_HEAD)
+    for heading in (*op.buckets, *op.static, "artifacts", "size", *(["scratch"] if op.plans else [])):
+        table.add_column(Text(printable(heading)), justify="right")
+    for variant in op.variants:
+        artifacts = list(op.artifacts(variant))
+        kinds = [kind for kind, _ in artifacts]
+        cells = [*map(str, (variant.bucket | variant.static).values())]
+        cells.append(f"{len(kinds)} × cubin" if op.plans else ", ".join(kinds))  # noqa: RUF001
+        cells.append(filesize.decimal(sum(blob.bytes for _, blob in artifacts)))
+        if op.plans:
+            scratch = scratch_bytes(op, variant)
+            cells.append("unbounded" if scratch is None else filesize.decimal(scratch))
+        table.add_row(*cells)
+    return table
+
+
+def _kernels(op: OpEntry) -> dict[Blob, Kernel]:
+    return {launch.kernel.cubin: launch.kernel for plan in op.plans for launch in plan.launches}
+
+
+def _resources(kernel: Kernel) -> dict[str, Any]:
+    facts = ("threads", "registers", "spill_bytes", "shared_bytes")
+    return {"kernel": kernel.name} | {fact: getattr(kernel, fact) for fact in facts}
+
+
+def _kernel_table(op: OpEntry) -> Table:
+    table = Table("kernel", "cubin", box=box.SIMPLE_HEAD, collapse_padding=True)
+    for heading in ("size", "threads", "registers", "spills, B", "shared, B"):
+        table.add_column(heading, justify="right")
+    for cubin, kernel in _kernels(op).items():
+        name, *figures = _resources(kernel).values()
+        table.add_row(Text(printable(name)), cubin.sha256[:8], filesize.decimal(cubin.bytes), *map(str, figures))
+    return table

@@ -1,1 +1,0 @@
-"""`nojit init`: from a model's `config.json` to its manifest."""

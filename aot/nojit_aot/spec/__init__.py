@@ -1,0 +1,146 @@
+"""One op of a manifest for one target, with its overrides applied: the unit that is built and verified."""
+
+import functools
+import itertools
+import re
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from nojit.format.index import OpEntry, Variant
+from nojit.format.schema import SchemaError, decode
+from nojit.format.signature import Signature
+from nojit.runtime import PLATFORMS
+from nojit_aot.authoring.op import Backend, Op, backend_name, find_op, op_reference, resolve_backend
+from nojit_aot.authoring.targets import Target, parse_target
+from nojit_aot.errors import ManifestError
+from nojit_aot.spec.tunings import Tuning, short_hash
+
+known_op = functools.cache(find_op)
+
+
+@dataclass(frozen=True)
+class OpSpec:
+    """Plain data, so that it can be sent to a worker."""
+
+    name: str
+    target: Target
+    kernel: str
+    # The manifest's keys, defaults filled in.
+    keys: dict[str, Any]
+    buckets: dict[str, tuple[int, ...]]
+    static: dict[str, tuple[int, ...]]
+    # Where the manifest gives each axis and each static size.
+    origins: dict[str, str]
+    shards: int = 1
+    # The knobs of each tuned bucket, by its `bounds`.
+    tunings: dict[tuple[int, ...], dict[str, int]] = field(default_factory=dict)
+    # What the file beside the manifest has for each bucket. A build uses those that are still valid.
+    recorded: dict[str, Tuning] | None = None
+
+    @classmethod
+    def from_entry(cls, name: str, target: str, entry: OpEntry) -> "OpSpec":
+        sizes = entry.buckets, entry.static, entry.origins, entry.signature.shards
+        return cls(name, parse_target(target), entry.kernel, entry.params, *sizes).tuned_as(entry.variants)
+
+    @property
+    def short_name(self) -> str:
+        return short_name(self.name)
+
+    @property
+    def op_reference(self) -> str:
+        """Where the op is defined, as "module:attribute"."""
+        return op_reference(self.kernel)
+
+    @property
+    def op(self) -> Op[Any]:
+        return known_op(self.kernel)
+
+    @property
+    def params(self) -> Any:
+        return decode(self.op.params, self.keys)
+
+    @property
+    def shard_params(self) -> Any:
+        """What one device computes."""
+        return self.op.shard(self.params, self.shards) if self.op.shard and self.shards > 1 else self.params
+
+    @property
+    def signature(self) -> Signature:
+        return replace(self.op.signature(self.params), shards=self.shards)
+
+    @property
+    def backend_name(self) -> str | None:
+        return backend_name(self._backend)
+
+    def backend(self) -> Callable[..., Any]:
+        """The host function or the JAX function. This imports its compiler."""
+        return resolve_backend(self._backend)
+
+    @property
+    def _backend(self) -> Backend | None:
+        backend: Backend | None = getattr(self.op, PLATFORMS[self.target.platform])
+        return backend
+
+    def packages(self) -> tuple[str, ...]:
+        """Return the top-level packages that hold the op and its function for this target."""
+        return tuple(sorted({re.split("[.:]", str(name))[0] for name in (self.op_reference, self.backend_name)}))
+
+    def keys_hash(self) -> str:
+        """Hash the keys that a tuning depends on."""
+        keys = sorted((key, value) for key, value in self.keys.items() if key not in self.op.static_sizes)
+        return short_hash((self.kernel, keys))
+
+    def check_fits(self) -> None:
+        """Refuse buckets that the target's memories cannot hold. This may import the target's compiler."""
+        for variant in self.variants() if self.op.check else ():
+            try:
+                self.op.check(self.shard_params, self.target, variant.bucket | variant.static)  # type: ignore[misc]
+            except SchemaError as error:
+                in_manifest = f"ops.{self.short_name}.{error.key} in {self.name.partition('/')[0]}.toml"
+                place = self.origins.get(error.key.removeprefix("buckets."), in_manifest)
+                raise ManifestError(f"{self.label(variant)}: {place}: {error.problem}") from None
+
+    def variants(self) -> Iterator[Variant]:
+        """Every combination of sizes, with nothing built yet."""
+        for bucket, static in itertools.product(_combinations(self.buckets), _combinations(self.static)):
+            yield Variant(bucket, static, tuning=self.tuning(bucket) or None)
+
+    def bounds(self, bucket: Mapping[str, int]) -> tuple[int, ...]:
+        return tuple(bucket[axis] for axis in self.buckets)
+
+    def served(self, bucket: Mapping[str, int]) -> dict[str, range]:
+        """On each axis, the sizes for which this bucket is the smallest that fits."""
+        return {
+            axis: range(max((size for size in self.buckets[axis] if size < bound), default=0) + 1, bound + 1)
+            for axis, bound in bucket.items()
+        }
+
+    def tuning(self, bucket: Mapping[str, int]) -> dict[str, int]:
+        return self.tunings.get(self.bounds(bucket), {})
+
+    def tuned_as(self, variants: Iterable[Variant]) -> "OpSpec":
+        """The same op with these variants' tunings, and no others."""
+        tunings = {self.bounds(each.bucket): each.tuning for each in variants if each.tuning}
+        return replace(self, tunings=tunings, recorded=None)
+
+    def only(self, variant: Variant) -> "OpSpec":
+        """The same op with one bucket."""
+        return replace(self, buckets=_as_axes(variant.bucket), static=_as_axes(variant.static)).tuned_as([variant])
+
+    def label(self, variant: Variant) -> str:
+        sizes = ", ".join(f"{axis}={size}" for axis, size in (variant.bucket | variant.static).items())
+        return f"{self.name} for {self.target} ({sizes})"
+
+
+def short_name(op: str) -> str:
+    """Return the name of an op's table in its manifest: of "model/layer", "layer"."""
+    return op.rpartition("/")[2]
+
+
+def _as_axes(sizes: dict[str, int]) -> dict[str, tuple[int, ...]]:
+    return {axis: (size,) for axis, size in sizes.items()}
+
+
+def _combinations(axes: dict[str, tuple[int, ...]]) -> list[dict[str, int]]:
+    return [dict(zip(axes, sizes, strict=True)) for sizes in itertools.product(*axes.values())]

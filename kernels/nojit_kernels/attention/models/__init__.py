@@ -1,0 +1,1 @@
+"""`nojit init`: from a model's configuration to the manifest of its attention."""

@@ -1,0 +1,1 @@
+"""Random batches for checking the attention ops, and workloads for timing them."""

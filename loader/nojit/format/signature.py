@@ -1,0 +1,93 @@
+"""What an op takes and returns. A bundle holds this as data, so the loader knows no op by name."""
+
+import functools
+from dataclasses import dataclass
+from typing import Annotated, Literal
+
+from nojit.format.dtypes import known_dtype
+from nojit.format.expr import Expr
+from nojit.format.schema import Count
+
+
+def _power_of_two(value: int) -> int:
+    if value < 1 or value & (value - 1):
+        raise ValueError(f"expected a power of two, found {value}")
+    return value
+
+
+@dataclass(frozen=True)
+class Array:
+    name: str
+    dtype: Annotated[str, known_dtype]
+    # A bare name takes its size from the first array that has it; every other dimension is checked.
+    shape: tuple[Expr, ...]
+    # CUDA: the dimensions that may have any stride. The others are packed, innermost first.
+    strided: tuple[int, ...] = ()
+    # CUDA: the address and the free strides are multiples of this many bytes.
+    align: Annotated[int, _power_of_two] = 16
+    # XLA: what fills the array up to its bucket's shape.
+    pad: int | float = 0
+    # The array may also come as one dimension; its last is then inferred.
+    flat: bool = False
+    # The manifest flag, false in this build, without which the argument is `None`.
+    disabled_by: str | None = None
+    # XLA: the dimension that is divided among an op's shards. Without one, each shard has the whole array.
+    split: int | None = None
+
+
+@dataclass(frozen=True)
+class Scalar:
+    """A Python number that may differ from call to call. An integer one can appear in shapes."""
+
+    name: str
+    dtype: Literal["float32", "int32"]
+    # None makes the argument required. The default is not held to the bounds, so it can mean "off".
+    default: Expr | float | None = None
+    low: Expr | float | None = None
+    high: Expr | float | None = None
+
+
+@dataclass(frozen=True)
+class Rule:
+    """`low <= array.flat[offset] <= high`, for all values of the counters in `over` at which `where` is not 0."""
+
+    array: str
+    offset: Expr
+    low: Expr
+    high: Expr
+    meaning: str
+    # Each counter runs from 0 up to its limit.
+    over: dict[str, Expr] | None = None
+    where: Expr = 1
+
+
+@dataclass(frozen=True)
+class Signature:
+    """A call passes the arrays, then the scalars, then on CUDA any result that it has allocated itself."""
+
+    arrays: tuple[Array, ...]
+    # A result with the name of one of `arrays` is updated in place (CUDA) or donated (XLA).
+    results: tuple[Array, ...]
+    scalars: tuple[Scalar, ...] = ()
+    # Checked in order under `load(check=True)`, so a rule may rely on those before it.
+    rules: tuple[Rule, ...] = ()
+    # XLA: the devices that the op runs on. The builder sets it from the manifest; shapes are those of whole arrays.
+    shards: Count = 1
+    # XLA: the named sizes whose values before padding the function also gets, as int32 scalars.
+    unpadded: tuple[str, ...] = ()
+
+    @functools.cached_property
+    def inputs(self) -> tuple[Array, ...]:
+        """The arrays that this build takes."""
+        return tuple(array for array in self.arrays if array.disabled_by is None)
+
+    @functools.cached_property
+    def xla_scalars(self) -> tuple[Scalar, ...]:
+        """What an executable takes after the arrays."""
+        return (*self.scalars, *(Scalar(name, "int32") for name in self.unpadded))
+
+    @functools.cached_property
+    def outputs(self) -> tuple[Array, ...]:
+        """The results that a call allocates."""
+        taken = {array.name for array in self.arrays}
+        return tuple(result for result in self.results if result.name not in taken)

@@ -1,0 +1,79 @@
+import jax
+import numpy as np
+import pytest
+import torch
+
+import nojit
+from nojit.format.dtypes import ITEMSIZES
+from nojit.tensors import to_torch
+from nojit.xla.tensors import _as_array
+from support.xla_ops import TABLES, compiles, specs_of, store_example, store_reference, write_bundle
+
+
+@pytest.fixture(scope="module")
+def store(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("store")
+    return nojit.load(write_bundle(folder, specs_of(folder, {"store": TABLES["store"]})))["toy/store"]
+
+
+def as_tensors(arrays):
+    return {name: torch.tensor(array) for name, array in arrays.items()}
+
+
+@pytest.mark.parametrize("rows", [0, 3, 8])
+def test_tensors_come_back_as_tensors_and_are_updated_in_place(store, rows):
+    arrays = store_example(rows, 3)
+    tensors = as_tensors(arrays)
+    tensors["new"] = tensors["new"].T.contiguous().T.requires_grad_()
+    view = tensors["cache"][:]
+    with compiles() as events:
+        out, cache = store(*tensors.values(), scale=2.0)
+    expected_out, expected_cache = store_reference(**arrays, scale=2.0)
+    assert cache is tensors["cache"]
+    assert torch.equal(out, torch.tensor(expected_out))
+    assert torch.equal(view, torch.tensor(expected_cache))
+    assert not events
+
+
+def test_only_a_tensor_that_is_written_or_padded_is_copied(store, monkeypatch):
+    put, device_put = [], jax.device_put
+    monkeypatch.setattr(jax, "device_put", lambda array, where: put.append(array) or device_put(array, where))
+
+    def shared(rows):
+        tensors = as_tensors(store_example(rows, 3))
+        store(**tensors)
+        return {name for name in ("new", "cache") if any(np.shares_memory(tensors[name], array) for array in put)}
+
+    assert shared(8) == {"new"}
+    assert shared(3) == set()
+
+
+def test_a_cache_that_is_an_array_is_donated_as_ever(store):
+    arrays = store_example(3, 3)
+    given = jax.device_put(arrays["cache"])
+    out, cache = store(**as_tensors(arrays) | {"cache": given})
+    assert isinstance(out, torch.Tensor)
+    assert given.is_deleted()
+    np.testing.assert_array_equal(cache, store_reference(**arrays)[1])
+
+
+@pytest.mark.parametrize("dtype", ITEMSIZES)
+def test_every_dtype_crosses_without_a_copy(dtype):
+    tensor = torch.tensor([0, 1, 3]).to(getattr(torch, dtype))
+    array = _as_array("x", tensor)
+    assert (array.dtype.name, array.tolist()) == (dtype, tensor.tolist())
+    assert (to_torch(array).dtype, array.ctypes.data) == (tensor.dtype, tensor.data_ptr())
+
+
+@pytest.mark.parametrize(
+    ("wrong", "message"),
+    [
+        ({"new": torch.empty(3, 4, device="meta")}, "new: expected a dense tensor on the CPU"),
+        ({"new": torch.zeros(3, 4).half()}, "new: expected the dtype float32, found float16"),
+        ({"cache": torch.zeros(4).expand(16, 4)}, "must not overlap"),
+        ({"scale": torch.tensor(2.0)}, "scale: expected a Python float"),
+    ],
+)
+def test_a_wrong_tensor_is_refused(store, wrong, message):
+    with pytest.raises(nojit.ArgumentError, match=message):
+        store(**as_tensors(store_example(3, 3)) | wrong)
