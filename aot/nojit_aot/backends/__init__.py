@@ -5,7 +5,8 @@ A back end is a folder here, named in `nojit.runtime.PLATFORMS`, with two module
 - `backend.py` has `BACKEND`, which implements `Backend`. It imports no compiler, so a cached build imports none.
 - `jobs.py` has what worker processes run, each for a spec of one bucket and each returning a `Product`:
   `fingerprint(target, lower_only)`, `trace(spec)`, and `compile(*arguments)` with the arguments of a `Compilation`.
-  A tunable back end also has `trial_trace(spec)`; see `nojit_aot.build.tunings`.
+  A tunable back end also has `trial_trace(spec)`; see `nojit_aot.build.tunings`. One that pads has
+  `check_padding(spec)`, for a spec with all of its buckets; see `nojit_aot.build`.
 """
 
 import importlib
@@ -54,6 +55,8 @@ class Artifact(NamedTuple):
 class Backend(Protocol):
     # Whether every size must be known when the op is built, so that a manifest must give its `static_sizes`.
     static_shapes: bool
+    # Whether calls are padded to their bucket's shape.
+    pads: bool
     tunable: bool
     # The packages that compile for it, and the prefixes of the environment variables that steer them.
     compilers: tuple[str, ...]

@@ -1,17 +1,21 @@
 """`nojit build`: from checked manifests to a published bundle."""
 
 import contextlib
+import logging
 import os
 from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
 from nojit.format.index import TargetEntry
+from nojit_aot.backends import backend_of
 from nojit_aot.build.builder import Builder
 from nojit_aot.build.publish import check_folder, publish
 from nojit_aot.build.runner import Progress, no_progress
 from nojit_aot.build.tunings import tuned_buckets
 from nojit_aot.spec import OpSpec
+
+_log = logging.getLogger(__name__)
 
 
 class Built(NamedTuple):
@@ -49,8 +53,18 @@ def build(
         by_spec = tuned_buckets(specs, builder)
         buckets = [bucket for of_spec in by_spec for bucket in of_spec]
         traced, _ = builder.runner.run(bucket.trace for bucket in buckets)
+        _check_padding(specs, builder)
         compiled, reused = builder.runner.run(builder.compiles(buckets))
         targets = {str(target): TargetEntry(builder.fingerprint(target), {}) for target in used}
     for spec, of_spec in zip(specs, by_spec, strict=True):
         targets[str(spec.target)].ops[spec.name] = builder.entry(spec, of_spec)
     return Built(publish(out, targets, builder.runner.contents), traced, compiled, reused)
+
+
+def _check_padding(specs: Sequence[OpSpec], builder: Builder) -> None:
+    """Fail if padding changes an op's results. A check that cannot run here returns what to tell the user instead."""
+    padded = [spec for spec in specs if backend_of(spec.target.platform).pads]
+    builder.runner.run(jobs := [builder.jobs.check_padding(spec) for spec in padded])
+    for spec, job in zip(padded, jobs, strict=True):
+        if note := builder.runner[job].facts:
+            _log.warning("%s for %s: %s", spec.name, spec.target, note)

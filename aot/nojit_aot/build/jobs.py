@@ -42,14 +42,21 @@ class Jobs:
 
     def trace(self, spec: OpSpec, variant: Variant, step: str = "trace") -> BuildJob:
         """Make the job that traces one bucket. `step` may also be "trial_trace"."""
-        one, packages = spec.only(variant), spec.packages()
+        return self._running_op(spec.label(variant), spec.only(variant), step)
+
+    def check_padding(self, spec: OpSpec) -> BuildJob:
+        """Make the job that checks that padding does not change the op's results."""
+        return self._running_op(f"{spec.name} for {spec.target}", spec, "check_padding")
+
+    def _running_op(self, subject: str, spec: OpSpec, step: str) -> BuildJob:
+        packages = spec.packages()
         sources = self._toolchain.sources(tuple(sorted({*packages, *spec.op.sources}))) if spec.op.sources else {}
         for name in (name for name, digest in sources.items() if digest == ABSENT):
             raise BuildError(f"{spec.name}: cannot find {name}; `sources` must name top-level packages or modules")
         # Every field of the spec counts, except those that only name things.
-        fields = dataclasses.asdict(dataclasses.replace(one, name="", origins={}))
+        fields = dataclasses.asdict(dataclasses.replace(spec, name="", origins={}))
         inputs = fields, spec.signature, spec.op_reference, spec.backend_name
-        job = self.job(spec.label(variant), spec.target, f"jobs:{step}", (one,), inputs, packages, sources)
+        job = self.job(subject, spec.target, f"jobs:{step}", (spec,), inputs, packages, sources)
         return dataclasses.replace(job, cacheable=bool(sources))
 
     def compiles(self, spec: OpSpec, variant: Variant, traced: Product) -> list[BuildJob]:

@@ -18,6 +18,7 @@ _EXAMPLE_COPIES = 8
 
 class _Cuda:
     static_shapes = False
+    pads = False
     tunable = True
     compilers: tuple[str, ...] = ("triton",)
     compiler_variables: tuple[str, ...] = (

@@ -17,6 +17,7 @@ from nojit_aot.spec import OpSpec
 
 class _Xla:
     static_shapes = True
+    pads = False
     tunable = False
     compilers: tuple[str, ...] = ("jax", "jaxlib")
     compiler_variables: tuple[str, ...] = ("JAX_", "XLA_FLAGS", "LIBTPU_INIT_ARGS")
