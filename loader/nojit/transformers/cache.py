@@ -1,4 +1,4 @@
-"""The layers of a transformers cache, as pages."""
+"""Paged layers for a transformers cache."""
 
 from typing import Any, NoReturn, cast
 
@@ -10,14 +10,15 @@ from transformers.cache_utils import CacheLayerMixin
 
 from nojit.errors import ArgumentError
 from nojit.op import LoadedOp
-from nojit.transformers.batch import Batch, Sequences
+from nojit.transformers.batch import PaddedBatch, Sequences
 
 # On CUDA a full cache grows by a quarter, and by this many pages.
 _SPARE_PAGES = 256
+_FOREIGN_READER = "this cache holds nojit's pages, which only an attached model can read, once per layer and pass"
 
 
 class PagedLayer(CacheLayerMixin):
-    """The op itself writes the new keys and values, so `update` only passes them on."""
+    """One layer's pages. The op writes the new keys and values, so `update` only returns them."""
 
     is_sliding = False
     is_croppable = True
@@ -26,21 +27,28 @@ class PagedLayer(CacheLayerMixin):
     def __init__(self, sequences: Sequences) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self.sequences = sequences
-        # With the padding, as transformers counts it.
+        # Includes padding, as transformers counts it.
         self.length = 0
-        # From the start of a pass through nojit until this layer has attended.
-        self.is_open = False
-        # A tensor on CUDA. Elsewhere a JAX array, which each call takes and gives back without a copy.
+        # True from the start of an attached model's forward pass until this layer has attended.
+        self.is_pending = False
+        # A tensor on CUDA. Elsewhere a JAX array, which each call donates and gets back.
         self.pages: Any = None
 
     def attend(
-        self, op: LoadedOp, batch: Batch, queries: Tensor, keys: Tensor, values: Tensor, sinks: Tensor | None
+        self, op: LoadedOp, batch: PaddedBatch, queries: Tensor, keys: Tensor, values: Tensor, sinks: Tensor | None
     ) -> Tensor:
-        self._require_open()
-        self.is_open = False
-        pages, calls = batch.layout(op, queries.device)
+        """Cache `keys` and `values` and attend with `queries`, each [tokens, heads, head_dim]."""
+        if not self.is_pending:
+            raise ArgumentError(_FOREIGN_READER)
+        self.is_pending = self.sequences.awaits_attention = False
+        if self.length != batch.past:
+            raise ArgumentError(
+                f"expected {batch.past} cached tokens in every layer, found {self.length} in one: an exception "
+                "interrupted an earlier forward pass; use a new cache"
+            )
+        pages, calls = batch.calls(op, queries.device)
         if self.pages is None or len(self.pages) < pages:
-            self.pages = _grown(self.pages, op, pages, queries.device)
+            self.pages = _grow_cache(self.pages, op, pages, queries.device)
         outs = []
         for rows, indices in calls:
             new = (queries, keys, values) if len(calls) == 1 else (queries[rows], keys[rows], values[rows])
@@ -50,11 +58,14 @@ class PagedLayer(CacheLayerMixin):
         return outs[0] if len(outs) == 1 else torch.cat(outs)
 
     def update(self, key_states: Tensor, value_states: Tensor, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor]:
-        self._require_open()
+        # An exception leaves layers pending. Other attention then shows itself by two updates with no `attend` between.
+        if not self.is_pending or self.sequences.awaits_attention:
+            raise ArgumentError(_FOREIGN_READER)
+        self.sequences.awaits_attention = True
         return key_states, value_states
 
     def lazy_initialization(self, key_states: Tensor, value_states: Tensor) -> None:
-        """The pages wait for the op, which gives their shape."""
+        """Do nothing: `attend` allocates the pages, since the op gives their shape."""
 
     def get_mask_sizes(self, query_length: int) -> tuple[int, int]:
         return self.length + query_length, 0
@@ -66,7 +77,7 @@ class PagedLayer(CacheLayerMixin):
         return -1
 
     def crop(self, tokens: int) -> None:
-        """As in transformers: a negative number is removed, and a positive one kept."""
+        """Keep the first `tokens` tokens, or if it is negative remove that many, as transformers does."""
         self.length = min(self.length, tokens) if tokens > 0 else max(self.length + tokens, 0)
 
     def reset(self) -> None:
@@ -79,13 +90,9 @@ class PagedLayer(CacheLayerMixin):
 
     batch_repeat_interleave = batch_select_indices = reorder_cache
 
-    def _require_open(self) -> None:
-        if not self.is_open:
-            raise ArgumentError("this cache holds nojit's pages, which only an attached model reads, once in a layer")
-
 
 def paged_layers(cache: Any, count: int) -> list[PagedLayer]:
-    """An empty default cache is converted in place, so that `generate` needs no argument."""
+    """Return the `count` layers of `cache`. An empty default cache is made paged in place, as `generate` needs."""
     if type(cache) is not DynamicCache or cache.offloading:
         found = "an offloaded one" if type(cache) is DynamicCache else f"a {type(cache).__name__}"
         raise ArgumentError(f"past_key_values: expected the default cache, found {found}; unset cache_implementation")
@@ -97,22 +104,22 @@ def paged_layers(cache: Any, count: int) -> list[PagedLayer]:
     return cast(list[PagedLayer], cache.layers)
 
 
-def _grown(old: Any, op: LoadedOp, pages: int, device: torch.device) -> Any:
+def _grow_cache(old: Any, op: LoadedOp, pages: int, device: torch.device) -> Any:
     array = next(array for array in op.signature.arrays if array.name == "kv_cache")
     page_shape: Any = array.shape[1:]
     if device.type == "cuda":
         count = pages + pages // 4 + _SPARE_PAGES
-        return _keeping(old, torch.empty(count, *page_shape, dtype=getattr(torch, array.dtype), device=device))
+        return _copy_into(old, torch.empty(count, *page_shape, dtype=getattr(torch, array.dtype), device=device))
     import jax
 
     count = min((int(size) for size in np.ravel(op.params["num_pages"]) if size >= pages), default=pages)
     op.require(num_pages=count)
-    new = _keeping(old, np.zeros((count, *page_shape), array.dtype))
-    # In memory that XLA owns, or the first call would copy it again.
+    new = _copy_into(old, np.zeros((count, *page_shape), array.dtype))
+    # XLA must own the memory, or the first call would copy it again.
     return jax.device_put(new, cast(Any, op).shardings["kv_cache"], may_alias=False)
 
 
-def _keeping(old: Any, new: Any) -> Any:
+def _copy_into(old: Any, new: Any) -> Any:
     if old is not None:
         new[: len(old)] = old
     return new

@@ -1,5 +1,7 @@
 import copy
 import functools
+import inspect
+import pickle
 
 import pytest
 import torch
@@ -119,6 +121,70 @@ def test_the_stock_attention_can_be_set_again_but_cannot_read_pages(llama):
     assert torch.equal(ours(ids).logits, stock(ids).logits)
     with pytest.raises(nojit.ArgumentError, match="holds nojit's pages"):
         ours(ids, past_key_values=paged)
+
+
+@torch.no_grad()
+def test_the_cache_is_found_by_position_and_under_each_name_that_transformers_takes(llama):
+    ours, stock = llama
+    ids = prompts(7)["input_ids"]
+    expected = stock.model(ids).last_hidden_state[:, 4:]
+    names = {"past_key_values"} | {"cache"} & set(inspect.signature(stock.model.forward).parameters)
+    calls = [lambda cache, name=name: ours.model(ids[:, 4:], **{name: cache}) for name in names]
+    for call in [*calls, lambda cache: ours.model(ids[:, 4:], None, None, cache)]:
+        found = call(ours(ids[:, :4]).past_key_values).last_hidden_state
+        torch.testing.assert_close(found, expected, atol=1e-4, rtol=0)
+
+
+def interrupt(model, module, ids, cache, error):
+    def fail(*_):
+        raise error
+
+    with module.register_forward_pre_hook(fail), pytest.raises(error):
+        model(ids, past_key_values=cache)
+
+
+@torch.no_grad()
+@pytest.mark.parametrize("error", [MemoryError, KeyboardInterrupt])
+@pytest.mark.parametrize("cached", [0, 3])
+def test_a_cache_that_an_exception_left_half_written_is_refused_until_it_is_cropped(llama, error, cached):
+    ours, stock = llama
+    ids, cache = prompts(12)["input_ids"], transformers.DynamicCache()
+    if cached:
+        ours(ids[:, :cached], past_key_values=cache)
+    interrupt(ours, ours.model.layers[1], ids[:, cached:11], cache, error)
+    with pytest.raises(nojit.ArgumentError, match=f"expected 11 cached tokens in every layer, found {cached}"):
+        ours(ids[:, 11:], past_key_values=cache)
+    cache.crop(cached) if cached else cache.reset()
+    found = ours(ids[:, cached:], past_key_values=cache).logits
+    torch.testing.assert_close(found, stock(ids).logits[:, cached:], atol=1e-4, rtol=0)
+
+
+@torch.no_grad()
+def test_an_exception_before_the_first_layer_leaves_the_cache_to_nojit_alone(llama):
+    ours, stock = llama
+    ids = prompts(4)["input_ids"]
+    cache = ours(ids[:, :3]).past_key_values
+    interrupt(ours, ours.model.layers[0], ids[:, 3:], cache, MemoryError)
+    stock.set_attn_implementation("sdpa")  # builds no mask for a decode, so no shape gives the mistake away
+    with pytest.raises(nojit.ArgumentError, match="holds nojit's pages"):
+        stock(ids[:, 3:], past_key_values=cache)
+    found = ours(ids[:, 3:], past_key_values=cache).logits
+    torch.testing.assert_close(found, stock(ids).logits[:, 3:], atol=1e-4, rtol=0)
+
+
+@torch.no_grad()
+def test_a_model_can_be_copied_and_pickled(llama, bundle_of):
+    ours, stock = llama
+    ids = prompts(5)["input_ids"]
+    expected = ours(ids).logits
+    assert torch.equal(copy.deepcopy(ours)(ids).logits, expected)
+    loaded = pickle.loads(pickle.dumps(ours))
+    with pytest.raises(nojit.ArgumentError, match="call `attach` again"):
+        loaded(ids)
+    attach(loaded, bundle_of("llama"))
+    assert torch.equal(loaded(ids).logits, expected)
+    ours.set_attn_implementation("eager")
+    assert torch.equal(pickle.loads(pickle.dumps(ours))(ids).logits, stock(ids).logits)
 
 
 def forgetting_the_mask(model):
