@@ -14,7 +14,7 @@ class Job:
     # As "module:function", so that only the worker imports it.
     function: str
     arguments: tuple[Any, ...]
-    # The back end whose compiler the job loads. That takes seconds, so a process keeps to one.
+    # The back end whose compiler the job loads. That takes seconds, so a process serves only one.
     backend: str = ""
     # The packages of the op whose code the job runs. A process runs no other op's, since an op may change global state.
     op_packages: tuple[str, ...] = ()
@@ -32,6 +32,7 @@ J = TypeVar("J", bound=Job)
 
 class Workers(Protocol):
     def run(self, jobs: Sequence[J], keep_going: bool = False) -> Iterator[tuple[J, Outcome]]:
-        """Yield each job as it ends. Unless `keep_going`, no job starts after a failure; those under way still end."""
+        """Run `jobs`, and yield each as it ends. After a failure no new job starts, unless `keep_going`."""
 
-    def close(self) -> None: ...
+    def close(self) -> None:
+        """Stop the workers."""

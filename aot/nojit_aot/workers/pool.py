@@ -18,10 +18,10 @@ def cores() -> int:
 
 
 class Pool:
-    """Processes start on demand. A few idle ones are kept, because loading a compiler takes seconds."""
+    """Worker processes that start on demand. A few idle ones are kept, because loading a compiler takes seconds."""
 
     def __init__(self, size: int, environment: Mapping[str, str]) -> None:
-        # The most jobs that `run` has under way at once. It may be lowered later.
+        # The most jobs that `run` runs at once. It may be lowered later.
         self.size = size
         self._threads, self._environment = ThreadPoolExecutor(size), environment
         self._lock, self._closed = threading.Lock(), False
@@ -29,7 +29,7 @@ class Pool:
         self._busy: set[Process] = set()
 
     def run(self, jobs: Sequence[J], keep_going: bool = False) -> Iterator[tuple[J, Outcome]]:
-        """Yield each job as it ends. Unless `keep_going`, no job starts after a failure; those under way still end."""
+        """Run `jobs`; see `Workers.run`."""
         waiting: defaultdict[tuple[str, ...], deque[J]] = defaultdict(deque)
         for job in jobs:
             waiting[job.op_packages].append(job)
@@ -48,8 +48,8 @@ class Pool:
                 yield running.pop(future), outcome
 
     def run_one(self, job: Job) -> Outcome:
-        """Run one job and wait for it. Any thread may call this."""
-        # A crash may come from an earlier job or from a passing lack of memory, so a new process gets a second try.
+        """Run `job` and wait for it. Any thread may call this."""
+        # A crash may come from an earlier job or from a brief lack of memory, so a new process gets a second try.
         for fresh in (False, True):
             process = self._take(job, fresh)
             outcome = process.run(job)
@@ -62,6 +62,7 @@ class Pool:
         return outcome
 
     def close(self) -> None:
+        """Kill all the processes, busy ones too."""
         with self._lock:
             self._closed = True
             while self._idle:
@@ -74,7 +75,7 @@ class Pool:
         with self._lock:
             if self._closed:
                 raise WorkerError(f"{job.label}: the command has ended")
-            if not fresh and (process := next((idle for idle in reversed(self._idle) if idle.suits(job)), None)):
+            if not fresh and (process := next((idle for idle in reversed(self._idle) if idle.can_run(job)), None)):
                 self._idle.remove(process)
             else:
                 if len(self._idle) > len(self._busy) + 1:

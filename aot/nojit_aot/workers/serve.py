@@ -1,4 +1,4 @@
-"""The main program of a worker process. Its arguments are the descriptors of its two pipes; see `Process`."""
+"""The main program of a worker process. Its argument is the descriptor of its connection; see `Process`."""
 
 import contextlib
 import os
@@ -6,7 +6,6 @@ import pkgutil
 import signal
 import sys
 import sysconfig
-import threading
 import traceback
 from importlib.machinery import SourceFileLoader
 from multiprocessing.connection import Connection
@@ -17,22 +16,16 @@ from nojit import Error
 from nojit_aot.errors import BuildError, needing_extra
 from nojit_aot.workers.job import Job
 
-# A Dask worker is not told when a build is killed. If the build was only slow, it starts another process.
+# An idle Dask worker is not told that a build was killed. If the build was only slow, it starts another process.
 _IDLE_SECONDS = 600
 
 
-def serve(connection: Connection, lifeline: int) -> None:
-    """Answer jobs from `connection` until the other side closes it, or closes `lifeline`."""
-    threading.Thread(target=_exit_when_closed, args=[lifeline], daemon=True).start()
+def serve(connection: Connection) -> None:
+    """Run jobs from `connection` and send back their results, until it closes or stays idle."""
     _ignore_cached_bytecode()
     with connection, contextlib.suppress(EOFError, ConnectionError):
         while connection.poll(_IDLE_SECONDS):
             connection.send(_run(connection.recv()))
-
-
-def _exit_when_closed(descriptor: int) -> None:
-    os.read(descriptor, 1)
-    os.killpg(0, signal.SIGKILL)
 
 
 def _ignore_cached_bytecode() -> None:
@@ -77,4 +70,5 @@ def _explain(error: BaseException, job: Job) -> str:
 
 
 if __name__ == "__main__":
-    serve(Connection(int(sys.argv[1])), int(sys.argv[2]))
+    serve(Connection(int(sys.argv[1])))
+    os.killpg(0, signal.SIGKILL)  # the watchdog, and any subprocess that a job left

@@ -1,13 +1,16 @@
 """A real Dask scheduler and workers, on loopback."""
 
+import logging
 import os
 import signal
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
 from nojit_aot.errors import BuildError
+from support.hangs import hang_in_64_rows, killed_while_hanging
 
 distributed = pytest.importorskip("distributed", reason="Dask is an extra")
 
@@ -46,6 +49,40 @@ def test_a_cluster_that_loses_a_worker_builds_the_same_bundle(built, cluster, co
     assert "Traced 4 buckets, compiled 4 artifacts" in output
     assert {worker.poll() for worker in cluster.workers} == {None, -signal.SIGKILL}
     command("diff", built.root / "local", built.out, "--exit-code")
+
+
+def lose_the_only_worker(project, cluster):
+    project.declare("tpu:v6e", rows=(64,), scale='fault = "parent"')
+    (project.package / "fuse").touch()
+    cluster.add(project.environment(), "--no-nanny")
+
+
+def test_a_build_that_loses_all_workers_says_so_and_then_fails(project, cluster, monkeypatch, caplog):
+    monkeypatch.setattr("nojit_aot.workers.cluster.NEW_WORKER_SECONDS", 1)
+    lose_the_only_worker(project, cluster)
+    with pytest.raises(BuildError, match=r"the Dask cluster at tcp://.*0/1 workers"):
+        project.build(scheduler=cluster.address)
+    assert "has lost all its workers; waiting 1 s" in caplog.text
+
+
+def test_a_build_that_loses_all_workers_goes_on_with_a_new_one(project, cluster, monkeypatch):
+    lose_the_only_worker(project, cluster)
+    with ThreadPoolExecutor(1) as thread:
+
+        def replace_the_worker(record):
+            cluster.workers.pop().wait()
+            thread.submit(cluster.add, project.environment(), "--no-nanny")
+
+        monkeypatch.setattr(logging.getLogger("nojit_aot.workers.cluster"), "filters", [replace_the_worker])
+        assert project.build(scheduler=cluster.address).traced == 1
+    assert list(project.package.glob("blown-*"))
+
+
+def test_a_killed_build_leaves_no_job_running_on_the_cluster(project, cluster):
+    hang_in_64_rows(project.declare("tpu:v6e", rows=(64,)))
+    cluster.add(project.environment(), "--no-nanny")
+    command = project.start("build", "toy.toml", "--lower-only", "--scheduler", cluster.address)
+    assert killed_while_hanging(command, project.root, signal.SIGTERM) == []
 
 
 def test_a_worker_with_another_toolchain_is_refused(project, cluster):
