@@ -1,4 +1,4 @@
-"""Write a bundle so that a reader sees a whole old one or a whole new one, and no other file is harmed."""
+"""Write a bundle so that a reader sees either all of the old one or all of the new one. No other file is changed."""
 
 import contextlib
 import fcntl
@@ -13,13 +13,13 @@ from nojit.format.index import INDEX_NAME, Index, TargetEntry, dump_index
 from nojit_aot.errors import BuildError
 from nojit_aot.files import replace_file
 
-# The blobs that are ours while a build publishes, so that the next can clear up after one that was killed.
+# Lists the blobs that builds wrote here, so that the next build can remove them even after a kill or a lost index.
 _JOURNAL = ".nojit-journal"
 _PARTIAL = ".nojit-partial"
 
 
 def check_folder(folder: Path) -> set[str]:
-    """Refuses a folder whose index is not ours to replace. Returns the hashes that the index names."""
+    """Return the hashes of the blobs that the index in `folder` names. Raise if a build must not replace it."""
     for name in (INDEX_NAME, BLOBS):
         if (folder / name).is_symlink():
             raise BuildError(f"{folder / name} is a link, which no build makes; remove it, or choose another --out")
@@ -28,19 +28,22 @@ def check_folder(folder: Path) -> set[str]:
     try:
         return {blob.sha256 for blob in _blobs_of(Index(folder).values())}
     except Error as error:
-        raise BuildError(f"{error}; remove it, or choose another --out") from None
+        # Without a journal, no later build could tell that the blobs are a bundle's.
+        unlisted = (folder / BLOBS).is_dir() and not (folder / _JOURNAL).exists()
+        also = f" and its blobs in {folder / BLOBS}" if unlisted else ""
+        raise BuildError(f"{error}; remove it{also}, or choose another --out") from None
 
 
 def publish(folder: Path, targets: Mapping[str, TargetEntry], contents: Mapping[Blob, bytes]) -> str:
-    """Returns the bundle's digest."""
+    """Write the index of `targets`, and their blobs from `contents`, into `folder`. Return the bundle's digest."""
     try:
         folder.mkdir(parents=True, exist_ok=True)
         with _locked(folder):
-            _clear_up(folder)
+            _remove_stale_blobs(folder)
             try:
                 _write(folder, targets, contents)
             finally:
-                _clear_up(folder)
+                _remove_stale_blobs(folder)
             return Index(folder).digest
     except OSError as error:
         raise BuildError(f"cannot write the bundle in {folder}: {error}") from None
@@ -48,12 +51,12 @@ def publish(folder: Path, targets: Mapping[str, TargetEntry], contents: Mapping[
 
 def _write(folder: Path, targets: Mapping[str, TargetEntry], contents: Mapping[Blob, bytes]) -> None:
     old = check_folder(folder)
-    missing = [blob for blob in _blobs_of(targets.values()) if not _is_whole(folder, blob)]
+    missing = [blob for blob in _blobs_of(targets.values()) if not _is_intact(folder, blob)]
     for blob in missing:
         if blob.sha256 not in old and os.path.lexists(folder / blob.path):
-            raise BuildError(f"{folder / blob.path} is in the way and is not ours; remove it, or choose another --out")
+            raise BuildError(f"{folder / blob.path} is in the way, and no build wrote it; remove it, or change --out")
     (folder / BLOBS).mkdir(exist_ok=True)
-    _replace(folder, _JOURNAL, "\n".join(old | {blob.sha256 for blob in missing}).encode())
+    _write_journal(folder, old | {blob.sha256 for blob in missing})
     _sync(folder)
     for blob in missing:
         _replace(folder, blob.path, contents[blob])
@@ -64,20 +67,28 @@ def _write(folder: Path, targets: Mapping[str, TargetEntry], contents: Mapping[B
         _sync(folder)
 
 
-def _clear_up(folder: Path) -> None:
-    """Removes the journal's blobs that the index, old or new, does not name."""
+def _remove_stale_blobs(folder: Path) -> None:
+    """Remove the journal's blobs that the index, old or new, does not name."""
     (folder / _PARTIAL).unlink(missing_ok=True)
     if (journal := folder / _JOURNAL).exists():
-        for stale in set(re.findall(r"[0-9a-f]{64}", journal.read_text("latin-1"))) - check_folder(folder):
+        listed, in_use = set(re.findall(r"[0-9a-f]{64}", journal.read_text("latin-1"))), check_folder(folder)
+        for stale in listed - in_use:
             (folder / BLOBS / stale).unlink(missing_ok=True)
-        journal.unlink()
+        if not in_use:
+            journal.unlink()
+        elif listed != in_use:
+            _write_journal(folder, in_use)
+
+
+def _write_journal(folder: Path, hashes: set[str]) -> None:
+    _replace(folder, _JOURNAL, "\n".join(sorted(hashes)).encode())
 
 
 def _blobs_of(targets: Iterable[TargetEntry]) -> set[Blob]:
     return {blob for target in targets for blob in target.blobs()}
 
 
-def _is_whole(folder: Path, blob: Blob) -> bool:
+def _is_intact(folder: Path, blob: Blob) -> bool:
     try:
         read_blob(folder, blob)
     except CorruptBundleError:
@@ -105,7 +116,7 @@ def _sync(folder: Path) -> None:
 
 @contextlib.contextmanager
 def _locked(folder: Path) -> Iterator[None]:
-    """The folder itself is locked, so no lock file is shipped, and a killed build leaves no lock behind."""
+    """Lock the folder itself, so that no lock file is shipped, and a killed build leaves no lock behind."""
     with _opened(folder) as descriptor:
         fcntl.flock(descriptor, fcntl.LOCK_EX)
         yield

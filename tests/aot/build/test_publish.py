@@ -42,7 +42,7 @@ def files_in(folder):
 
 def is_tidy(folder):
     named = {blob.path for target in Index(folder).values() for blob in target.blobs()}
-    return files_in(folder).keys() == named | {"index.json"}
+    return files_in(folder).keys() == named | {"index.json", ".nojit-journal"}
 
 
 def interrupted(folder, step, fault):
@@ -162,7 +162,40 @@ def test_other_files_stay_even_those_that_look_like_blobs(tmp_path):
     for contents in (OLD, NEW, LATER):
         put(tmp_path, contents)
     assert files_in(tmp_path).items() >= theirs.items()
-    assert files_in(tmp_path).keys() - theirs.keys() == {"index.json", describe(b"later").path}
+    assert files_in(tmp_path).keys() - theirs.keys() == {"index.json", ".nojit-journal", describe(b"later").path}
+
+
+@pytest.mark.parametrize("left", [0, 100, None], ids=["emptied", "cut", "deleted"])
+def test_a_lost_index_strands_no_blob_and_costs_no_other_file(tmp_path, left):
+    put(tmp_path, OLD)
+    (theirs := tmp_path / describe(b"weights").path).write_bytes(b"weights")
+    if left is not None:
+        os.truncate(tmp_path / "index.json", left)
+        with pytest.raises(BuildError, match="; remove it, or choose"):
+            put(tmp_path, NEW)
+    (tmp_path / "index.json").unlink()
+    put(tmp_path, NEW)
+    theirs.unlink()
+    assert contents_of(tmp_path) == NEW
+    assert is_tidy(tmp_path)
+
+
+def test_a_bundle_that_came_without_a_journal_is_replaced_or_else_its_blobs_are_named(tmp_path):
+    put(tmp_path, OLD)
+    (tmp_path / ".nojit-journal").unlink()
+    put(tmp_path, NEW)
+    assert is_tidy(tmp_path)
+    (tmp_path / ".nojit-journal").unlink()
+    os.truncate(tmp_path / "index.json", 100)
+    with pytest.raises(BuildError, match=r"remove it and its blobs in .*/blobs,"):
+        put(tmp_path, LATER)
+
+
+def test_a_folder_does_not_depend_on_what_it_held_before(tmp_path):
+    for contents in (OLD, LATER, NEW):
+        put(tmp_path / "used", contents)
+    put(tmp_path / "fresh", NEW)
+    assert files_in(tmp_path / "used") == files_in(tmp_path / "fresh")
 
 
 @pytest.mark.parametrize(
