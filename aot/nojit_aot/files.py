@@ -16,7 +16,7 @@ MAX_LINE_CHARACTERS = 1 << 24
 
 
 def read_at_most(path: Path, most_bytes: int) -> bytes:
-    """Read a file or a pipe. One that has more than `most_bytes` raises `OSError`."""
+    """Read the file or pipe at `path`. Raise `OSError` if it has more than `most_bytes`."""
     with path.open("rb") as file:
         content = file.read(most_bytes + 1)
     if len(content) > most_bytes:
@@ -25,7 +25,7 @@ def read_at_most(path: Path, most_bytes: int) -> bytes:
 
 
 def replace_file(path: Path, content: bytes, partial: Path | None = None) -> None:
-    """Replace `path` atomically. The content is first written to `partial`, which must not exist."""
+    """Replace `path` with `content` atomically. It is first written to `partial`, which must not exist."""
     partial = partial or path.with_name(f".{secrets.token_hex(8)}.partial")
     try:
         with partial.open("xb") as file:
@@ -33,29 +33,31 @@ def replace_file(path: Path, content: bytes, partial: Path | None = None) -> Non
             file.flush()
             os.fsync(file.fileno())
         partial.replace(path)
+    except OSError as error:  # it names the temporary file, or none
+        raise OSError(error.errno, error.strerror, str(path)) from None
     finally:
         partial.unlink(missing_ok=True)
 
 
 def digest_of(*parts: object) -> str:
-    """Return the SHA-256 of plain data, by its `repr`."""
+    """Return the SHA-256 of the `repr` of `parts`, which are plain data."""
     return hashlib.sha256(ascii(parts).encode()).hexdigest()
 
 
 @contextlib.contextmanager
 def open_log(path: Path) -> Iterator[Iterator[str]]:
-    """Give the file's lines, cut at `MAX_LINE_CHARACTERS`. A `LogError` that is raised inside gains the file's name."""
+    """Open `path` as lines of at most `MAX_LINE_CHARACTERS`, and add its name to any `LogError` raised inside."""
     try:
         with path.open(encoding="utf-8-sig") as file:
             yield iter(functools.partial(file.readline, MAX_LINE_CHARACTERS), "")
     except UnicodeDecodeError as error:
-        raise LogError(f"{path}: not UTF-8 text ({error.reason}); save or unpack it so") from None
+        raise LogError(f"{path}: not UTF-8 text ({error.reason}); decompress it, or save it as UTF-8") from None
     except LogError as error:
         raise LogError(f"{path}: {error}") from None
 
 
 def peek(lines: Iterator[str]) -> tuple[str, Iterator[str]]:
-    """Return the first line that has text, and all the lines again, since a pipe cannot be read twice."""
+    """Return the first of `lines` that is not blank, and all the lines again, since a pipe cannot be read twice."""
     for blank, line in enumerate(lines):
         if line.strip():
             return line.strip(), itertools.chain(itertools.repeat("\n", blank), [line], lines)

@@ -1,5 +1,6 @@
 """`nojit init`."""
 
+import os
 from collections.abc import Callable
 from importlib import metadata
 from pathlib import Path
@@ -8,6 +9,7 @@ import click
 
 from nojit_aot.authoring.targets import Target, parse_target
 from nojit_aot.errors import ManifestError, ModelError
+from nojit_aot.files import replace_file
 from nojit_aot.manifest import parse_manifest
 from nojit_aot.manifest.model_config import read_config
 
@@ -56,15 +58,13 @@ def init(
 
 
 def _manifest_writer() -> Callable[..., str]:
-    """A package of ops knows which ops a model needs, and offers that as an entry point."""
+    """Load the function that writes a model's manifest. It is an entry point, since it depends on the ops."""
     writer: Callable[..., str] = metadata.entry_points(group="nojit.models")["transformers"].load()
     return writer
 
 
 def _create(path: Path, text: str) -> None:
+    if os.path.lexists(path):
+        raise ManifestError(f"{path} exists already; remove it, or choose another --out")
     path.parent.mkdir(parents=True, exist_ok=True)
-    try:
-        with path.open("x", encoding="utf-8") as file:
-            file.write(text)
-    except FileExistsError:
-        raise ManifestError(f"{path} exists already; remove it, or choose another --out") from None
+    replace_file(path, text.encode())
