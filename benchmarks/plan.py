@@ -1,4 +1,4 @@
-"""`nojit plan` on a step log: padding on traffic that it has not seen, its time and memory, and a record's cost.
+"""Measure `nojit plan` on a step log: padding on held-out traffic, time and memory, and the cost of counting a call.
 
 python benchmarks/plan.py steps.jsonl
 """
@@ -14,8 +14,8 @@ from pathlib import Path
 
 import click
 
-from nojit.stats import Record
-from nojit_aot.buckets.axis import padding, plan_axis
+from nojit.stats import CallStats
+from nojit_aot.buckets.axis import choose_buckets, padding
 from nojit_kernels.attention.step_logs import STEP_LOG, count_steps
 
 PAGE_SIZE = 16
@@ -24,13 +24,13 @@ PAGE_SIZE = 16
 def held_out(steps, count):
     half = len(steps) // 2
     seen, unseen = (count_steps(part, PAGE_SIZE)["tokens"] for part in (steps[:half], steps[half:]))
-    plan = plan_axis("tokens", seen, count, multiple=8, limit=max(seen | unseen))
-    ours, theirs = padding(unseen, plan.buckets), padding(unseen, plan.doubling)
-    return f"{count:7}  {ours:7.1%}  {theirs:13.1%}  {ours / theirs:5.2f}  {list(plan.buckets)}"
+    choice = choose_buckets("tokens", seen, count, multiple=8, limit=max(seen | unseen))
+    ours, theirs = padding(unseen, choice.buckets), padding(unseen, choice.baseline)
+    return f"{count:7}  {ours:7.1%}  {theirs:13.1%}  {ours / theirs:5.2f}  {list(choice.buckets)}"
 
 
 def whole_command(log, steps):
-    """A fresh process, on the log repeated."""
+    """Time the command in a fresh process, on `log` repeated to this many `steps`."""
     with tempfile.NamedTemporaryFile("w", suffix=".jsonl") as file:
         lines = [line + "\n" for line in log.read_text(encoding="utf-8-sig").splitlines() if line.strip()]
         file.writelines(itertools.islice(itertools.cycle(lines), steps))
@@ -48,12 +48,15 @@ def whole_command(log, steps):
         return f"{steps:,} steps ({file.tell() / 1e6:.0f} MB): {wall:.1f} s, {busy:.1f} s of CPU time, {peak:.0f} MB"
 
 
-def record_cost():
-    record, sizes = Record("op", ("tokens", "seqs", "pages_per_seq")), {"tokens": 45, "seqs": 42, "pages_per_seq": 187}
-    names = {"record": record, "sizes": sizes, "tally": record.tally(sizes, sizes)}
+def counting_cost():
+    stats, sizes = (
+        CallStats("op", ("tokens", "seqs", "pages_per_seq")),
+        {"tokens": 45, "seqs": 42, "pages_per_seq": 187},
+    )
+    names = {"stats": stats, "sizes": sizes, "counter": stats.counter(sizes, sizes)}
     steady, new = (
         min(timeit.repeat(statement, globals=names, number=20_000)) / 20_000 * 1e6
-        for statement in ("tally.calls += 1", "record.tally(sizes, sizes).calls += 1")
+        for statement in ("counter.calls += 1", "stats.counter(sizes, sizes).calls += 1")
     )
     return f"recording a call: {steady:.3f} µs; one of shapes that the op has not seen: {new:.1f} µs"
 
@@ -64,7 +67,7 @@ def record_cost():
 def main(log, steps):
     # First, because a child's peak memory starts from its parent's.
     print(whole_command(log, steps))
-    print(record_cost())
+    print(counting_cost())
     print("Padding of the second half's tokens, planned on the first:")
     print("buckets  planned  powers of two  ratio")
     batches = list(STEP_LOG.read(log))

@@ -1,4 +1,4 @@
-"""The record of the sizes that an op is called with: `bundle.stats()` gives it out, and `nojit plan` reads it."""
+"""Count the sizes that an op is called with. `bundle.stats()` returns the counts, and `nojit plan` reads them."""
 
 import copy
 import threading
@@ -36,7 +36,7 @@ class _Totals:
         if not calls:
             return
         for axis, size in sizes.items():
-            self.sizes[axis][_coarsen(size)] += calls
+            self.sizes[axis][_round_size(size)] += calls
         if bucket is None:
             self.misses += calls
             return
@@ -46,29 +46,31 @@ class _Totals:
 
 
 class CallStats:
-    """Totals by axis and by bucket. A counter joins them once its op has dropped it, which bounds the memory."""
+    """Totals by axis and by bucket. A counter is added to them once its op drops it, which bounds the memory."""
 
     def __init__(self, name: str, axes: tuple[str, ...]) -> None:
         self._name, self._axes = name, axes
         self._totals = _Totals()
         self._lock = threading.Lock()
         # A counter's attributes are held apart from it, so that its count outlives it.
-        self._open: dict[weakref.ref[CallCounter], tuple[Sizes, tuple[int, ...], dict[str, int]]] = {}
+        self._live: dict[weakref.ref[CallCounter], tuple[Sizes, tuple[int, ...], dict[str, int]]] = {}
         self._dropped: deque[weakref.ref[CallCounter]] = deque()
 
     def counter(self, values: Sizes, bucket: Sizes) -> CallCounter:
+        """Return a new counter for calls that have the sizes `values` and run in `bucket`."""
         sizes, counter = self._sizes(values), CallCounter()
         logger.debug("%s: %s runs in the bucket %s", self._name, sizes, bucket)
         with self._lock:
-            # Two for each new one: they cannot pile up, and no call pays for many.
+            # Merge two dropped counters for each new one, so that they cannot pile up and no call is slow.
             for _ in range(min(2, len(self._dropped))):
-                old_sizes, old_bucket, state = self._open.pop(self._dropped.popleft())
+                old_sizes, old_bucket, state = self._live.pop(self._dropped.popleft())
                 self._totals.add(old_sizes, old_bucket, state["calls"])
             bounds = tuple([bucket[axis] for axis in self._axes])
-            self._open[weakref.ref(counter, self._dropped.append)] = sizes, bounds, vars(counter)
+            self._live[weakref.ref(counter, self._dropped.append)] = sizes, bounds, vars(counter)
         return counter
 
     def miss(self, values: Sizes, problem: Exception) -> None:
+        """Count a call whose sizes `values` fit no bucket, and log `problem` ever more rarely."""
         with self._lock:
             self._totals.add(self._sizes(values), None, 1)
             misses = self._totals.misses
@@ -76,8 +78,9 @@ class CallStats:
             logger.warning("%s (miss %d)", problem, misses)
 
     def summary(self) -> dict[str, Any]:
+        """Return the counts so far, as plain data."""
         with self._lock:
-            totals, counters = copy.deepcopy(self._totals), list(self._open.values())
+            totals, counters = copy.deepcopy(self._totals), list(self._live.values())
         for sizes, bucket, state in counters:
             totals.add(sizes, bucket, state["calls"])
         return {
@@ -97,6 +100,6 @@ class CallStats:
         return {"bucket": bounds, "hits": hits, "padding": padding}
 
 
-def _coarsen(size: int) -> int:
+def _round_size(size: int) -> int:
     spare_bits = max(size.bit_length() - SIZE_BITS, 0)
     return -(-size >> spare_bits) << spare_bits

@@ -1,6 +1,7 @@
 """Step logs: traffic with one batch on each line, in a format that a package of ops defines."""
 
 import functools
+import json
 import os
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -21,7 +22,7 @@ class StepLog:
 
     # The keys of each line's JSON object. A log whose first line has one of them is of this format.
     keys: tuple[str, ...]
-    # From lines to steps, which `Tuner.batches` is given. It raises `LogError` for a bad line.
+    # Parses lines into the steps that `Tuner.batches` takes. It raises `LogError` for a bad line.
     parse: Callable[[Iterable[str]], Iterator[Any]]
     # (steps, **units) -> for each axis, the number of steps of each size.
     count: Callable[..., dict[str, Counter[int]]]
@@ -29,7 +30,7 @@ class StepLog:
     units: Mapping[str, int]
 
     def read(self, path: str | os.PathLike[str]) -> Iterator[Any]:
-        """Stream the steps of a file."""
+        """Stream the steps of the file at `path`."""
         with open_log(Path(path)) as lines:
             yield from self.parse(lines)
 
@@ -41,19 +42,23 @@ def step_logs() -> list[StepLog]:
 
 
 def format_of(line: str) -> StepLog | None:
-    """Return the format that this line of a log has, if any."""
-    return next((log for log in step_logs() if any(key in line for key in log.keys)), None)
+    """Return the format that has a top-level key of the JSON object at the start of `line`, if any does."""
+    try:
+        step, _ = json.JSONDecoder().raw_decode(line)
+    except (ValueError, RecursionError):
+        return None
+    return next((log for log in step_logs() if isinstance(step, dict) and step.keys() & log.keys), None)
 
 
-def described() -> str:
-    """Say what a step looks like, for an error message."""
+def describe_keys() -> str:
+    """List the keys of each format's steps, for an error message."""
     return ", or with ".join(" and ".join(log.keys) for log in step_logs())
 
 
 def read_steps(path: Path) -> Iterator[Any]:
-    """Stream the steps of a file of any installed format."""
+    """Stream the steps of the file at `path`, which may have any installed format."""
     with open_log(path) as lines:
         first, lines = peek(lines)
         if (log := format_of(first)) is None:
-            raise LogError(f"expected steps, found none; each is a line of JSON with {described()}")
+            raise LogError(f"expected steps, found none; each is a line of JSON with {describe_keys()}")
         yield from log.parse(lines)

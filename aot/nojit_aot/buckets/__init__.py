@@ -1,1 +1,1 @@
-"""`nojit plan`: from logs of traffic to the buckets that pad it least."""
+"""`nojit plan`: choose the buckets that pad logged traffic least."""

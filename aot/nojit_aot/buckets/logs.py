@@ -1,9 +1,9 @@
-"""Read any kind of log into counts of sizes, in a stream."""
+"""Stream any kind of log into counts of sizes."""
 
 import json
 from collections import Counter
 from collections.abc import Collection, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -15,15 +15,15 @@ from nojit_aot.errors import LogError
 from nojit_aot.files import MAX_LINE_CHARACTERS, open_log, peek
 from nojit_aot.spec import short_name
 
-# For each axis, the calls of each size.
+# For each axis, the number of calls of each size.
 Counts = dict[str, Counter[int]]
 
 
 @dataclass(frozen=True)
 class Traffic:
     counts: Counts
-    # For saved stats, the op that was called.
-    op: str | None = None
+    # The ops whose saved stats were counted.
+    ops: tuple[str, ...] = ()
     # The manifest keys that sizes were counted with, where the log has such keys; see `StepLog.units`.
     units: dict[str, Any] = field(default_factory=dict)
 
@@ -36,16 +36,16 @@ def default_units() -> dict[str, int]:
 def read_logs(
     paths: Sequence[Path], op: str | None, units: Mapping[str, int], ignored: Collection[str] = ()
 ) -> Traffic:
-    """Add up the logs. `op` picks from saved stats, `units` are for step logs, and `ignored` are columns of a CSV."""
-    total, *others = [_read_log(path, op, units, ignored) for path in paths]
+    """Add up the logs at `paths`. `op` picks from stats, `units` are for step logs, and `ignored` are CSV columns."""
+    total, *others = logs = [_read_log(path, op, units, ignored) for path in paths]
     for path, other in zip(paths[1:], others, strict=True):
         if _describe(other) != _describe(total):
             raise LogError(f"{path}: expected {_describe(total)}, as in {paths[0]}; found {_describe(other)}")
         for axis, counts in other.counts.items():
             total.counts[axis].update(counts)
     if not any(total.counts.values()):
-        raise LogError(f"{paths[0]}: there is no call in it to plan from")
-    return total
+        raise LogError(f"{paths[0]}: there is no call in it")
+    return replace(total, ops=tuple(dict.fromkeys(name for log in logs for name in log.ops)))
 
 
 def _describe(traffic: Traffic) -> str:
@@ -59,7 +59,7 @@ def _read_log(path: Path, op: str | None, units: Mapping[str, int], ignored: Col
         if not first:
             raise LogError("the file is empty")
         if first.startswith("["):
-            raise LogError(f"expected one JSON object with {step_logs.described()} a line, found a list")
+            raise LogError(f"expected one JSON object with {step_logs.describe_keys()} a line, found a list")
         if not first.startswith("{"):
             return Traffic(count_columns(lines, ignored))
         if log := step_logs.format_of(first):
@@ -77,12 +77,12 @@ def _read_stats(lines: Iterable[str], op: str | None) -> Traffic:
             match ops[name]:
                 case {"sizes": dict(sizes), "params": dict(params)}:
                     counts = {axis: _read_pairs(f"ops.{name}.sizes.{axis}", pairs) for axis, pairs in sizes.items()}
-                    return Traffic(counts, name, {key: params[key] for key in default_units() if key in params})
-    raise LogError(f"expected the JSON of bundle.stats(), or steps with {step_logs.described()}; found other JSON")
+                    return Traffic(counts, (name,), {key: params[key] for key in default_units() if key in params})
+    raise LogError(f"expected the JSON of bundle.stats(), or steps with {step_logs.describe_keys()}; found other JSON")
 
 
 def _read_json(lines: Iterable[str]) -> Any:
-    expected = f"expected the JSON of one bundle.stats(), or one step with {step_logs.described()} a line"
+    expected = f"expected the JSON of one bundle.stats(), or one step with {step_logs.describe_keys()} a line"
     parts, length = [], 0
     for line in lines:
         parts.append(line)

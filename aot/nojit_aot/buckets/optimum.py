@@ -1,4 +1,4 @@
-"""The bucket bounds with the least padding, by dynamic programming.
+"""Find the bucket bounds with the least padding, by dynamic programming.
 
 With the candidate bounds in order, let `cost[j]` be the least padded total of the calls up to candidate `j`, when `j`
 is a bound. One more bucket gives `cost'[j] = min(cost[i] + bound[j] * (calls[j] - calls[i]) for i < j)`. The best `i`
@@ -19,7 +19,7 @@ Integers = NDArray[np.int64]
 
 
 def best_bounds(counts: Mapping[int, int], most: int) -> Iterator[tuple[int, ...]]:
-    """The best 1, 2, ... `most` of the sizes in `counts`, each set ending with the largest; fewer if sizes run out."""
+    """Yield the best 1, 2, ... `most` bounds among the sizes in `counts`. Each set ends with the largest size."""
     sizes = sorted(counts)
     most = min(most, len(sizes))
     if len(sizes) * most > MAX_CELLS:
@@ -27,7 +27,7 @@ def best_bounds(counts: Mapping[int, int], most: int) -> Iterator[tuple[int, ...
             f"{most} buckets among {len(sizes)} sizes is past the limit of {MAX_CELLS} pairs; raise --multiple"
         )
     if sizes[-1] * sum(counts.values()) >= 2**62:
-        raise LogError("the calls times the largest size are past the limit of 2^62; plan from fewer logs")
+        raise LogError("the calls times the largest size are past the limit of 2^62; give fewer logs")
     # Position 0 stands for no bucket at all.
     bounds = np.array([0, *sizes], np.int64)
     calls = np.cumsum([0, *(counts[size] for size in sizes)], dtype=np.int64)
@@ -44,7 +44,7 @@ def best_bounds(counts: Mapping[int, int], most: int) -> Iterator[tuple[int, ...
 
 
 def _add_bucket(bounds: Integers, calls: Integers, cost: Integers) -> tuple[Integers, Integers]:
-    """For each candidate as the last bound: the new cost, and the position of the bound below it."""
+    """Return, for each candidate as the last bound, the new cost and the position of the bound below it."""
     last = len(bounds) - 1
     new_cost = np.zeros_like(cost)
     below = np.zeros(last + 2, np.int64)

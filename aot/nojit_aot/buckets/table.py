@@ -1,4 +1,4 @@
-"""CSV logs: a header of axes, then a call a row."""
+"""Read CSV logs: a header of axes, then one call on each row."""
 
 import csv
 import itertools
@@ -14,7 +14,7 @@ _WHOLE = re.compile(r"\+?(\d{1,18})(?:[.,]0{1,2})?")
 
 
 def count_columns(lines: Iterator[str], ignored: Collection[str]) -> dict[str, Counter[int]]:
-    """The calls of each size, for each column that has a name and is not `ignored`."""
+    """Count the calls of each size in `lines`, for each column that has a name and is not `ignored`."""
     start, first = next((at, line) for at, line in enumerate(lines) if line.strip())
     rows = csv.reader(itertools.chain([first], lines), delimiter=max(",;\t|", key=first.count), skipinitialspace=True)
     try:

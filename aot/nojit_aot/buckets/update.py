@@ -1,4 +1,4 @@
-"""Write planned buckets into a manifest, and leave the rest of its text as it is."""
+"""Write chosen buckets into a manifest, and leave the rest of its text as it is."""
 
 import tomllib
 from collections.abc import Mapping, Sequence
@@ -29,11 +29,11 @@ class ManifestOp:
         if self.name not in tables:
             raise ManifestError(f"{path}: it has no op {self.name!r}; {suggest(self.name, tables)}")
         # One for each of the manifest's targets.
-        self.specs = self._own(specs)
+        self.specs = self._specs_of_op(specs)
         self.units = {key: size for key in default_units() if (size := _in_scope(tables[self.name], scope, key))}
 
     def update(self, buckets: Mapping[str, Sequence[int]]) -> list[OpSpec]:
-        """Returns what `specs` have become."""
+        """Write `buckets`, the sizes of each axis, into the file. Return the op's new specs."""
         keys = ["ops", self.name, *(["on", self._scope] if self._scope else []), "buckets"]
         document = tomlkit.parse(self._text)
         for axis, sizes in buckets.items():
@@ -48,9 +48,9 @@ class ManifestOp:
         mode = file.stat().st_mode
         replace_file(file, text.encode())
         file.chmod(mode)
-        return self._own(specs)
+        return self._specs_of_op(specs)
 
-    def _own(self, specs: list[OpSpec]) -> list[OpSpec]:
+    def _specs_of_op(self, specs: list[OpSpec]) -> list[OpSpec]:
         return [spec for spec in specs if spec.short_name == self.name]
 
 
@@ -62,7 +62,7 @@ def _in_scope(table: dict[str, Any], scope: str | None, key: str) -> Any:
 
 
 def _changes_only(before: str, after: str, keys: list[str], buckets: Mapping[str, Sequence[int]]) -> bool:
-    """TOML has many layouts, and a table added to some of them would take in the keys that follow it."""
+    """Tell whether only the buckets changed. In some TOML layouts, a new table captures the keys that follow it."""
     expected = table = tomllib.loads(before)
     for key in keys:
         table = table.setdefault(key, {})
@@ -80,7 +80,7 @@ def _assign(table: Any, keys: list[str], sizes: list[int]) -> None:
             table[key] = tomlkit.inline_table() if isinstance(table, InlineTable) else tomlkit.table(len(inner) > 1)
         _assign(table[key], inner, sizes)
     elif isinstance(old := table.get(key), Array) and "#" in old.as_string():
-        # Size by size, so that those that stay keep their comments.
+        # Edit the list in place, so that the sizes that stay keep their comments.
         for size in set(old) - set(sizes):
             old.remove(size)
         for at, size in enumerate(sizes):

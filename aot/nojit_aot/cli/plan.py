@@ -12,7 +12,7 @@ from nojit.format.schema import suggest
 from nojit.runtime import PLATFORMS
 from nojit_aot.authoring.targets import parse_target
 from nojit_aot.buckets import report
-from nojit_aot.buckets.axis import plan_axis
+from nojit_aot.buckets.axis import choose_buckets
 from nojit_aot.buckets.logs import Traffic, default_units, read_logs
 from nojit_aot.errors import LogError, needing_extra
 from nojit_aot.spec import short_name
@@ -57,14 +57,14 @@ def _unit_options(command: Any) -> Any:
 
 @click.command()
 @click.argument("logs", metavar="LOG...", nargs=-1, required=True, type=_FILE)
-@_axis_option("--buckets", "counts", required=True, help="How many. An axis that is given no count gets one bucket.")
+@_axis_option("--buckets", "counts", required=True, help="How many buckets an axis gets.  [default: 1]")
 @_axis_option("--multiple", "multiples", help=f"Buckets are multiples of this.  [default: {DEFAULT_MULTIPLE}]")
 @_axis_option("--limit", "limits", help="The largest bucket covers this.  [default: the largest size seen]")
 @click.option("--op", metavar="NAME", help="Which op, where saved stats or the manifest have several.")
 @_unit_options
 @click.option("--ignore", multiple=True, metavar="COLUMN", help="A column of a CSV that is not an axis.")
 @click.option("--update", type=_FILE, metavar="MANIFEST", help="Write the axes that --buckets names into this file.")
-@click.option("--on", "scope", type=_scope, metavar="T", help="Plan the overrides of a platform or a target.")
+@click.option("--on", "scope", type=_scope, metavar="T", help="Choose buckets for one platform or target.")
 @click.option("--plot", type=_chart_path, metavar="FILE", help="Draw the traffic and the padding: PNG, SVG or PDF.")
 @click.option("--json", "as_json", is_flag=True, help="Print the buckets and the figures as JSON.")
 def plan(
@@ -90,23 +90,27 @@ def plan(
     if manifest:
         op, units = op or manifest.name, manifest.units | units
     traffic = read_logs(logs, op, units, ignore)
+    if len(traffic.ops) > 1:
+        click.echo(f"Added up the stats of different ops: {', '.join(traffic.ops)}.", err=True)
     axes = _axes_for(manifest, traffic) if manifest else list(traffic.counts)
     count, multiple, limit = (_by_axis(settings, axes) for settings in (counts, multiples, limits))
-    plans = [
-        plan_axis(axis, traffic.counts[axis], count.get(axis, 1), multiple.get(axis, DEFAULT_MULTIPLE), limit.get(axis))
+    choices = [
+        choose_buckets(
+            axis, traffic.counts[axis], count.get(axis, 1), multiple.get(axis, DEFAULT_MULTIPLE), limit.get(axis)
+        )
         for axis in axes
         if axis in count or not manifest
     ]
     if plot:
         with needing_extra("plan"):
             from nojit_aot.buckets.chart import draw
-        draw(plans, plot)
+        draw(choices, plot)
     if as_json:
-        click.echo(json.dumps(report.as_json(plans), indent=2))
+        click.echo(json.dumps(report.as_json(choices), indent=2))
     else:
-        click.echo("\n".join(report.as_toml(plans, short_name(op or traffic.op or "attention"), scope)))
+        click.echo("\n".join(report.as_toml(choices, short_name(op or next(iter(traffic.ops), "attention")), scope)))
     if manifest:
-        buckets = {plan.axis: plan.buckets for plan in plans}
+        buckets = {choice.axis: choice.buckets for choice in choices}
         updated = manifest.update(buckets)
         click.echo(f"Updated {update}.", err=True)
         for before, after in zip(manifest.specs, updated, strict=True):
@@ -137,5 +141,5 @@ def _by_axis(settings: _Settings, axes: Sequence[str]) -> dict[str, int]:
     main = "tokens" if "tokens" in axes else axes[0]
     for axis, _ in settings:
         if axis is not None and axis not in axes:
-            raise LogError(f"there is no axis {axis!r} to plan; {suggest(axis, axes)}")
+            raise LogError(f"there is no axis {axis!r}; {suggest(axis, axes)}")
     return {axis or main: number for axis, number in settings}

@@ -13,7 +13,7 @@ MAX_CONFIG_BYTES = 1 << 24
 
 
 def read_config(model: str) -> tuple[str, dict[str, Any]]:
-    """The name and the configuration of a file, a model's folder, or a model on the Hugging Face Hub."""
+    """Return the name and the configuration of `model`: a file, a model's folder, or a name on the Hugging Face Hub."""
     path = Path(model)
     if path.is_dir():
         path /= CONFIG_NAME
@@ -37,4 +37,4 @@ def _download(model: str) -> Path:
         return Path(hf_hub_download(model, CONFIG_NAME))
     except (OSError, ValueError, httpx.HTTPError) as error:
         reason = " ".join(str(error).split())
-        raise ModelError(f"there is no such file or folder, and the Hub did not give it: {reason}") from None
+        raise ModelError(f"there is no such file or folder, and downloading it from the Hub failed: {reason}") from None

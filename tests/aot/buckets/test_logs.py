@@ -7,7 +7,9 @@ from pathlib import Path
 import pytest
 
 import nojit
+from nojit_aot.authoring.step_logs import read_steps
 from nojit_aot.buckets.logs import default_units, read_logs
+from nojit_aot.errors import LogError
 from nojit_kernels.attention.step_logs import STEP_LOG, Step
 from support.xla_ops import store_example
 
@@ -33,12 +35,14 @@ SAME = {
     "table from pandas": ",tokens,seqs,pages_per_seq\n0,32.0,3,2\n1,1.0,1,13\n2,100.0,1,7\n3,2.0,2,1",
     "typed table": TABLE.replace("tokens", "Tokens ").replace("pages_per_seq", '"Pages per seq"').replace(",", ", "),
     "stats": json.dumps(STATS),
+    "stats of an op named like a step's key": json.dumps(STATS).replace("m/attention", "m/mask_seq_lens"),
+    "stats with a step's key further in": json.dumps(STATS).replace('"params": {}', '"params": {"kv_lens": [1]}'),
     "indented stats": json.dumps(STATS, indent=2),
 }
 
 
 @pytest.mark.parametrize("form", SAME)
-def test_every_form_of_a_log_gives_the_same_plan(plan, form):
+def test_every_form_of_a_log_gives_the_same_buckets(plan, form):
     found = json.loads(plan(SAME[form], "--buckets", 2, "--buckets", "pages_per_seq=2", "--json").stdout)
     assert found["buckets"] == {"tokens": [32, 104], "seqs": [8], "pages_per_seq": [8, 16]}
     assert found["padding"] == {"tokens": 65 / 135, "seqs": 25 / 7, "pages_per_seq": 17 / 23}
@@ -108,6 +112,23 @@ def test_logs_add_up_if_they_are_alike(plan):
     found = json.loads(plan(STEPS, "more", "--buckets", 1, "--json").stdout)
     assert (found["calls"], found["buckets"]["tokens"]) == (5, [504])
     assert "more: expected the axes rows, as in log" in plan("rows\n1", "more", "--buckets", 1, status=1).stderr
+
+
+@pytest.mark.parametrize(
+    ("other", "options", "is_told"),
+    [("m/attention", [], False), ("m/local", [], True), ("n/attention", ["--op", "attention"], True)],
+)
+def test_adding_up_the_stats_of_different_ops_is_announced(plan, other, options, is_told):
+    Path("more").write_text(SAME["stats"].replace("m/attention", other))
+    result = plan(SAME["stats"], "more", "--buckets", 1, "--json", *options)
+    assert json.loads(result.stdout)["calls"] == 8
+    assert result.stderr == f"Added up the stats of different ops: m/attention, {other}.\n" * is_told
+
+
+def test_tuning_does_not_take_stats_for_steps(tmp_path):
+    (tmp_path / "log").write_text(SAME["stats with a step's key further in"])
+    with pytest.raises(LogError, match="expected steps, found none"):
+        next(read_steps(tmp_path / "log"))
 
 
 def test_a_loaded_bundle_s_stats_plan_for_its_misses_too(plan, store_folder):

@@ -5,7 +5,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from nojit_aot.buckets.axis import padding, plan_axis, powers_of_two
+from nojit_aot.buckets.axis import choose_buckets, padding, powers_of_two
 from nojit_aot.buckets.optimum import best_bounds
 from nojit_aot.errors import LogError
 
@@ -23,7 +23,7 @@ def padded_total(counts, buckets):
 )
 def test_no_other_buckets_pad_less(counts, count, multiple, headroom):
     limit = max(counts) + headroom
-    *lower, top = buckets = plan_axis("rows", counts, count, multiple, limit).buckets
+    *lower, top = buckets = choose_buckets("rows", counts, count, multiple, limit).buckets
     assert top - multiple < max(limit, 1) <= top
     assert len(lower) < count
     assert list(buckets) == sorted({bound for bound in buckets if bound % multiple == 0})
@@ -42,10 +42,10 @@ def test_bisection_agrees_with_the_plain_recurrence(distinct):
         cost = np.array([(cost[: j + 1] + sizes[j] * (seen[j] - seen[: j + 1])).min() for j in range(distinct)])
 
 
-def test_calls_past_a_limit_are_misses_and_do_not_shape_the_plan():
-    plan = plan_axis("rows", {8: 1, 16: 5, 24: 1, 900: 50}, 2, 8, limit=30)
-    assert (plan.buckets, plan.misses, plan.doubling) == ((16, 32), 50, (16, 32))
-    assert padding(plan.served, plan.buckets) == 16 / 112
+def test_calls_past_a_limit_are_misses_and_do_not_shape_the_buckets():
+    choice = choose_buckets("rows", {8: 1, 16: 5, 24: 1, 900: 50}, 2, 8, limit=30)
+    assert (choice.buckets, choice.misses, choice.baseline) == ((16, 32), 50, (16, 32))
+    assert padding(choice.served, choice.buckets) == 16 / 112
 
 
 def test_powers_of_two_end_at_the_first_that_covers():
@@ -64,4 +64,4 @@ def test_powers_of_two_end_at_the_first_that_covers():
 )
 def test_limits_are_refused(counts, count, limit, message):
     with pytest.raises(LogError, match=message):
-        plan_axis("rows", counts, count, 1, limit)
+        choose_buckets("rows", counts, count, 1, limit)
