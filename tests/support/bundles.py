@@ -29,3 +29,10 @@ def gpu_target():
 
     major, minor = driver.device(0).capability
     return "cuda:sm80" if major == 8 and minor < 9 else f"cuda:sm{major}{minor}"
+
+
+def rewrite_index(folder, index):
+    """Write an edited index in format 1, which has no checksum, so that the edit reaches the checks behind that."""
+    if isinstance(index, dict) and "checksum" in index:
+        index = {"format": 1, "targets": index["targets"]}
+    (folder / "index.json").write_text(json.dumps(index))

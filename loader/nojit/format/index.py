@@ -17,8 +17,10 @@ from nojit.format.schema import Count, SchemaError, decode, encode
 from nojit.format.signature import Array, Signature
 
 INDEX_NAME = "index.json"
-FORMAT = 1
+FORMAT = 2
 MAX_INDEX_BYTES = 1 << 27
+# An index begins with this, which holds the SHA-256 of all that follows it. Format 1 has no checksum.
+_HEAD = b'{"format":2,"checksum":"%s",'
 
 Kind = Literal["cubin", "executable", "export"]
 
@@ -143,8 +145,15 @@ class Index(Mapping[str, TargetEntry]):
                 raise IncompatibleBundleError(
                     f"{self._path}: built in format {version}, and this nojit reads up to {FORMAT}; upgrade nojit"
                 )
-            case {"format": int(version), "targets": dict(targets)} if version == FORMAT:
+            case {"format": int(version), "targets": dict(targets), **others} if version == 1 and not others:
                 self._targets: dict[str, object] = targets
+            case {"format": int(version), "targets": dict(targets)} if version == FORMAT:
+                if content.rstrip() != _sealed(content.rstrip()[len(_HEAD % bytes(64)) :]):
+                    raise CorruptBundleError(
+                        f"{self._path}: it does not match its checksum, so it was damaged, edited or reformatted; "
+                        "build or copy the bundle again"
+                    )
+                self._targets = targets
             case _:
                 raise CorruptBundleError(f"{self._path}: not the index of a nojit bundle")
 
@@ -165,5 +174,10 @@ class Index(Mapping[str, TargetEntry]):
 
 
 def dump_index(targets: Mapping[str, TargetEntry]) -> bytes:
-    document = {"format": FORMAT, "targets": encode(dict(sorted(targets.items())))}
-    return json.dumps(document, separators=(",", ":")).encode() + b"\n"
+    """Return the content of `index.json`."""
+    document = json.dumps({"targets": encode(dict(sorted(targets.items())))}, separators=(",", ":"))
+    return _sealed(document.removeprefix("{").encode()) + b"\n"
+
+
+def _sealed(rest: bytes) -> bytes:
+    return _HEAD % hashlib.sha256(rest).hexdigest().encode() + rest

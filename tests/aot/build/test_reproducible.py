@@ -7,6 +7,8 @@ import sys
 
 import pytest
 
+from support.bundles import rewrite_index
+
 
 def artifacts(command, folder):
     records = json.loads(command("inspect", folder, "--json"))["artifacts"]
@@ -88,5 +90,5 @@ def _other_bytes(cpu):
 def test_diff_of_executables(built_once, built, command, change, expected):
     index = index_of(built.out)
     change(index["targets"]["cpu"])
-    (built.out / "index.json").write_text(json.dumps(index))
+    rewrite_index(built.out, index)
     assert command("diff", built_once.out, built.out).endswith(expected)

@@ -19,6 +19,7 @@ from nojit.format.expr import MAX_DEPTH, OPERATORS, Expr, Formulas, evaluate, sh
 from nojit.format.index import MAX_INDEX_BYTES, Index
 from nojit.format.plan import Argument
 from nojit.format.schema import SchemaError, decode, encode
+from support.bundles import rewrite_index
 from support.mutations import JSON, mutated
 
 load = functools.partial(nojit.load, target="cpu")
@@ -31,7 +32,7 @@ def index_of(project):
 
 
 def rewrite(project, index):
-    (project.out / "index.json").write_text(json.dumps(index))
+    rewrite_index(project.out, index)
 
 
 def first_executable(index):
@@ -58,6 +59,17 @@ def test_any_index(built_once, built, command, monkeypatch, data):
         for op in load(built.out).values():
             op.bucket()
             op(np.ones(5, np.float32))
+
+
+def test_no_flipped_bit_in_an_index_loads_and_other_line_ends_do(project):
+    project.declare("tpu:v6e").build()
+    content = (path := project.out / "index.json").read_bytes()
+    for position in range(8 * len(content.rstrip())):
+        path.write_bytes((int.from_bytes(content, "little") ^ 1 << position).to_bytes(len(content), "little"))
+        with pytest.raises((nojit.CorruptBundleError, nojit.IncompatibleBundleError)):
+            Index(project.out)
+    path.write_bytes(content.replace(b"\n", b"\r\n"))
+    assert list(Index(project.out)) == ["tpu:v6e"]
 
 
 @given(content=st.binary() | JSON.map(lambda value: json.dumps(value).encode()))
@@ -200,6 +212,6 @@ def test_a_file_without_a_sane_end_is_not_read(built, make, message, is_index):
 
 
 def test_a_newer_format_asks_for_an_upgrade(built):
-    rewrite(built, {"format": 2})
+    rewrite(built, {"format": 3})
     with pytest.raises(nojit.IncompatibleBundleError, match="upgrade nojit"):
         load(built.out)

@@ -14,6 +14,7 @@ from numpy.testing import assert_array_equal
 import nojit
 from nojit.format.index import INDEX_NAME
 from nojit.xla import fingerprint, host
+from support.bundles import rewrite_index
 from support.executables import compile_variant
 from support.xla_ops import TABLES, compiles, run_script, specs_of, store_example, store_reference, write_bundle
 
@@ -32,7 +33,7 @@ def rewrite(toy_folder, tmp_path):
         index = json.loads((folder / INDEX_NAME).read_text())
         cpu = index["targets"]["cpu"]
         index["targets"] = {name: cpu | {"fingerprint": built} for name, built in fingerprints.items()}
-        (folder / INDEX_NAME).write_text(json.dumps(index))
+        rewrite_index(folder, index)
         return folder
 
     return write
