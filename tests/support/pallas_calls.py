@@ -5,7 +5,7 @@ import functools
 import jax
 import numpy as np
 
-from nojit_kernels.attention import reference
+from nojit_kernels.attention import accuracy, reference
 from nojit_kernels.attention.pallas.machine import Machine
 from nojit_kernels.attention.pallas.paged import attend_paged
 from nojit_kernels.attention.pallas.ragged import write_and_attend
@@ -53,4 +53,4 @@ def assert_matches_reference(params, arguments, results):
     _, specification, names = OPS[type(params)]
     expected = specification(params, **arguments)
     for name, found, wanted in zip(names[: len(expected)], results, expected, strict=True):
-        assert reference.compare(params, name, found, wanted) is None, name
+        assert accuracy.compare(params, name, found, wanted) is None, name

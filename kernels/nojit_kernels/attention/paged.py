@@ -1,7 +1,7 @@
 """`paged_attention`: one query for each sequence, over the classic vLLM cache."""
 
 from nojit_aot import Array, Op, Signature, symbols
-from nojit_kernels.attention import arrays, reference
+from nojit_kernels.attention import accuracy, arrays, reference
 from nojit_kernels.attention.pallas import fits_tpu
 from nojit_kernels.attention.params import PagedParams
 from nojit_kernels.attention.testing.batches import paged_example
@@ -34,7 +34,7 @@ OP = Op(
     shard=PagedParams.shard,
     reference=reference.paged_attention,
     example=paged_example,
-    compare=reference.compare,
+    compare=accuracy.compare,
     cuda="nojit_kernels.attention.triton.host:paged_attention",
     xla="nojit_kernels.attention.pallas.paged:paged_attention",
     check=fits_tpu("nojit_kernels.attention.pallas.paged:tiling_for"),

@@ -1,7 +1,7 @@
 """`ragged_paged_attention`: write the new keys and values into the paged cache, then attend."""
 
 from nojit_aot import Array, Op, Rule, Signature, element, symbols
-from nojit_kernels.attention import arrays, reference
+from nojit_kernels.attention import accuracy, arrays, reference
 from nojit_kernels.attention.pallas import fits_tpu
 from nojit_kernels.attention.params import RaggedParams
 from nojit_kernels.attention.testing.batches import ragged_example
@@ -45,7 +45,7 @@ OP = Op(
     shard=RaggedParams.shard,
     reference=reference.ragged_paged_attention,
     example=ragged_example,
-    compare=reference.compare,
+    compare=accuracy.compare,
     cuda="nojit_kernels.attention.triton.host:ragged_paged_attention",
     xla="nojit_kernels.attention.pallas.ragged:ragged_paged_attention",
     check=fits_tpu("nojit_kernels.attention.pallas.ragged:tiling_for"),

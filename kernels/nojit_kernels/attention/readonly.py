@@ -1,7 +1,7 @@
 """`ragged_paged_attention_readonly`: attend over a cache that is already written, with keys and values apart."""
 
 from nojit_aot import Array, Op, Rule, Signature, element, symbols
-from nojit_kernels.attention import arrays, reference
+from nojit_kernels.attention import accuracy, arrays, reference
 from nojit_kernels.attention.pallas import fits_tpu
 from nojit_kernels.attention.params import ReadonlyParams
 from nojit_kernels.attention.testing.batches import readonly_example
@@ -40,7 +40,7 @@ OP = Op(
     shard=ReadonlyParams.shard,
     reference=reference.ragged_paged_attention_readonly,
     example=readonly_example,
-    compare=reference.compare,
+    compare=accuracy.compare,
     cuda="nojit_kernels.attention.triton.host:ragged_paged_attention_readonly",
     xla="nojit_kernels.attention.pallas.readonly:ragged_paged_attention_readonly",
     check=fits_tpu("nojit_kernels.attention.pallas.readonly:tiling_for"),

@@ -15,9 +15,6 @@ Sequences = Iterator[tuple[Array, Array, Array]]
 # (pages, slots) -> the keys and the values there, each [slots, kv_heads, head_dim].
 Reader = Callable[[Array, Array], tuple[Array, Array]]
 
-# Relative error against this reference, on unit normal inputs.
-TOLERANCES = {"bfloat16": 1e-2, "float16": 2e-3, "float32": 1e-5}
-
 
 def quantize(array: Array, scale: float, dtype: Any) -> Array:
     largest = float(ml_dtypes.finfo(dtype).max)
@@ -163,19 +160,3 @@ def paged_attention(
 
 def _reader(k_pages: Array, v_pages: Array) -> Reader:
     return lambda pages, slots: (k_pages[pages, slots], v_pages[pages, slots])
-
-
-def compare(params: AttentionParams, name: str, found: Array, expected: Array) -> str | None:
-    if name == "kv_cache":
-        bits = f"u{found.itemsize}"
-        wrong = np.count_nonzero(found.view(bits) != expected.view(bits))
-        return f"{wrong} elements differ" if wrong else None
-    blank = expected == (-np.inf if name == "lse" else 0)
-    blank = blank if name == "lse" else blank.all(axis=(1, 2))
-    if not np.array_equal(found[blank].astype(np.float64), expected[blank]):
-        return "a row that attends to nothing is not blank"
-    attended = expected[~blank]
-    size = np.linalg.norm(attended)
-    error = np.linalg.norm(np.subtract(attended, found[~blank], out=attended))
-    limit = TOLERANCES[params.dtype]
-    return None if error <= limit * size else f"the relative error is {error / size:.2e}, and the limit {limit:.0e}"
