@@ -9,6 +9,12 @@ def query_rows(name: str, params: AttentionParams, rows: str) -> Array:
     return Array(name, params.dtype, (rows, params.q_heads, params.head_dim), strided=(0,), split=1)
 
 
+def page_table(name: str, dtype: str = "int32", flat: bool = False) -> Array:
+    """Declare a page table. XLA targets pad it with the bits of -1, which is no page, since 0 is someone's page."""
+    no_page = -1 if dtype == "int32" else 2**32 - 1
+    return Array(name, dtype, ("seqs", "pages_per_seq"), strided=(0,), align=4, pad=no_page, flat=flat)
+
+
 def lse_if_asked(params: AttentionParams, rows: str) -> tuple[Array, ...]:
     return (Array("lse", "float32", (rows, params.q_heads), align=4, split=1),) if params.return_lse else ()
 

@@ -16,7 +16,7 @@ def signature(params: PagedParams) -> Signature:
             arrays.query_rows("q", params, "seqs"),
             Array("k_cache", params.dtype, k_shape, split=1),
             Array("v_cache", params.dtype, ("num_pages", params.kv_heads, params.head_dim, params.page_size), split=1),
-            Array("block_tables", params.index_dtype, ("seqs", "pages_per_seq"), strided=(0,), align=4),
+            arrays.page_table("block_tables", params.index_dtype),
             Array("context_lens", params.index_dtype, ("seqs",), align=4),
             arrays.per_head("alibi_slopes", params, flag="alibi"),
         ),

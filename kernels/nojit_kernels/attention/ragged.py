@@ -20,7 +20,7 @@ def signature(params: RaggedParams) -> Signature:
             Array("values", params.new_kv_dtype, kv_shape, strided=(0,), split=1),
             kv_cache,
             Array("kv_lens", "int32", ("seqs",), align=4),
-            Array("block_tables", "int32", ("seqs", "pages_per_seq"), strided=(0,), align=4, flat=True),
+            arrays.page_table("block_tables", flat=True),
             Array("query_start_loc", "int32", ((seqs + 1).expr,), align=4),
             Array("distribution", "int32", (3,), align=4),
             arrays.per_head("attention_sink", params, flag="attention_sink"),

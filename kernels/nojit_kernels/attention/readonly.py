@@ -17,7 +17,7 @@ def signature(params: ReadonlyParams) -> Signature:
             Array("k_pages", params.cache_dtype, pages_shape, strided=(0, 1, 2), split=2),
             Array("v_pages", params.cache_dtype, pages_shape, strided=(0, 1, 2), split=2),
             Array("kv_lens", "int32", ("seqs",), align=4),
-            Array("page_indices", "int32", ("seqs", "pages_per_seq"), strided=(0,), align=4),
+            arrays.page_table("page_indices"),
             Array("cu_q_lens", "int32", ((seqs + 1).expr,), align=4),
             Array("num_seqs", "int32", (1,), align=4),
             arrays.per_head("attention_sink", params, flag="attention_sink"),

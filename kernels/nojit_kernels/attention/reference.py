@@ -60,10 +60,13 @@ def attend(
 
 def sequences(params: AttentionParams, live: int, starts: Array, kv_lens: Array, tables: Array) -> Sequences:
     for seq in range(live):
-        rows, kv_len = np.arange(starts[seq], starts[seq + 1]), int(kv_lens[seq])
+        table = tables.reshape(len(kv_lens), tables.size // len(kv_lens))[seq]
+        # Tokens past the end of the table have no page. They are dropped from the sequence.
+        dropped = max(int(kv_lens[seq]) - len(table) * params.page_size, 0)
+        rows, kv_len = np.arange(starts[seq], int(starts[seq + 1]) - dropped), int(kv_lens[seq]) - dropped
         if len(rows):
             pages, slots = np.divmod(np.arange(first_visible(params, kv_len - len(rows)), kv_len), params.page_size)
-            yield rows, tables.reshape(len(kv_lens), -1)[seq, pages], slots
+            yield rows, table[pages], slots
 
 
 def attend_batch(

@@ -305,17 +305,19 @@ class _Pass:
             self.machine.await_copies(Rows(buffer), count, self.scratch.result_semaphores.at[index])
 
     def blank_unused_rows(self) -> None:
-        """The rows before the first sequence and after the last."""
+        """Blank the rows that no sequence has: before the first, after the last, and tokens that have no page."""
         batch, size = self.arrays.batch, self.tile.query_rows
         for buffer, value in zip(self.scratch.results, (0, -jnp.inf), strict=False):
             buffer[...] = jnp.full(buffer.shape, value, buffer.dtype)
 
-        first, last, tokens = batch.starts[0], batch.starts[batch.live[0]], self.arrays.queries.shape[0]
-        before, after = (lax.div(rows + size - 1, size) for rows in (first, tokens - last))
+        @pl.loop(0, jnp.where(self.core.number == 0, batch.live[0] + 1, 0))
+        def _(seq: Int) -> None:
+            first = jnp.where(seq == 0, 0, batch.end(jnp.maximum(seq - 1, 0)))
+            end = jnp.where(seq == batch.live[0], self.arrays.queries.shape[0], batch.starts[seq])
 
-        @pl.loop(0, jnp.where(self.core.number == 0, before + after, 0))
-        def _(index: Int) -> None:
-            row = jnp.where(index < before, index * size, last + (index - before) * size)
-            count = jnp.minimum(jnp.where(index < before, first, tokens) - row, size)
-            self.send_results(row, count)
-            self.await_results(count)
+            @pl.loop(0, lax.div(end - first + size - 1, size))
+            def _(index: Int) -> None:
+                row = first + index * size
+                count = jnp.minimum(end - row, size)
+                self.send_results(row, count)
+                self.await_results(count)

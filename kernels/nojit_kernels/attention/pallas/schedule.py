@@ -29,6 +29,7 @@ class Batch(NamedTuple):
     live: Ref  # [1]
     starts: Ref  # [seqs + 1], ascending, and constant past the live sequences
     kv_lens: Ref  # [seqs]
+    max_kv_len: Ref  # [1]: what the caller's table holds. Later tokens have no page, and are dropped
     pages: Ref  # [seqs * pages_per_seq]; flat, since scalar memory pads each row of a table
 
     @staticmethod
@@ -38,15 +39,25 @@ class Batch(NamedTuple):
         seqs, pages_per_seq = tables.shape
         live = jnp.clip(live, 0, seqs)
         starts = lax.cummax(jnp.where(jnp.arange(seqs + 1) <= live, jnp.clip(starts, 0, tokens), 0))
-        kv_lens = jnp.clip(kv_lens, 0, min(pages_per_seq * page_size, LONGEST))
-        return Batch(live.reshape(1), starts, kv_lens, tables.reshape(-1))
+        # The loader pads the table to the bucket's width with -1.
+        width = jnp.where(tables >= 0, jnp.arange(1, pages_per_seq + 1, dtype=jnp.int32), 0).max()
+        max_kv_len = jnp.minimum(width, LONGEST // page_size) * page_size
+        return Batch(live.reshape(1), starts, jnp.maximum(kv_lens, 0), max_kv_len.reshape(1), tables.reshape(-1))
 
     @property
     def seqs(self) -> int:
         return int(self.kv_lens.shape[0])
 
+    def kv_len(self, seq: Int) -> jax.Array:
+        return jnp.minimum(self.kv_lens[seq], self.max_kv_len[0])
+
+    def end(self, seq: Int) -> jax.Array:
+        """Return the row after the sequence's last token that has a page."""
+        dropped = jnp.maximum(self.kv_lens[seq] - self.max_kv_len[0], 0)
+        return jnp.maximum(self.starts[seq + 1] - dropped, self.starts[seq])
+
     def q_len(self, seq: Int) -> jax.Array:
-        return jnp.asarray(self.starts[seq + 1] - self.starts[seq])
+        return jnp.asarray(self.end(seq) - self.starts[seq])
 
     def fold_pages(
         self, seq: Int, start: Int, count: Int, page_size: int, visit: Callable[[Int, Int, Int, Int, T], T], carry: T
@@ -108,7 +119,7 @@ class Schedule:
         return self._block_from(0, self.batch.starts[0])
 
     def after(self, block: Block) -> Block:
-        row = jnp.minimum(block.row + self.core.among * self.tile.block_queries, self.batch.starts[block.seq + 1])
+        row = jnp.minimum(block.row + self.core.among * self.tile.block_queries, self.batch.end(block.seq))
         following = self._block_from(block.seq, row)
         shared = jnp.maximum(block.tiles - lax.div(following.kv_start - block.kv_start, self.tile.keys), 0)
         continues = (following.seq == block.seq) & (following.queries > 0)
@@ -161,7 +172,7 @@ class Schedule:
 
     def _first_seen(self, seq: Int) -> jax.Array:
         assert self.window
-        return jnp.maximum(self.batch.kv_lens[seq] - self.batch.q_len(seq) - self.window + 1, 0)
+        return jnp.maximum(self.batch.kv_len(seq) - self.batch.q_len(seq) - self.window + 1, 0)
 
     def _row_in(self, seq: Int, row: jax.Array) -> jax.Array:
         """Where this core's next block of a sequence starts, once the rows before `row` are done."""
@@ -174,11 +185,12 @@ class Schedule:
 
         def passed_over(seq: Int) -> jax.Array:
             held = jnp.minimum(seq, batch.seqs - 1)
-            q_len = batch.q_len(held)
+            end, kv_len = batch.end(held), batch.kv_len(held)
+            q_len = end - batch.starts[held]
             served = (q_len >= tile.shortest) & (q_len <= tile.longest)
             if tile.contexts:
-                served &= (batch.kv_lens[held] >= tile.contexts.start) & (batch.kv_lens[held] < tile.contexts.stop)
-            served &= self._row_in(held, row) < batch.starts[held + 1]
+                served &= (kv_len >= tile.contexts.start) & (kv_len < tile.contexts.stop)
+            served &= self._row_in(held, row) < end
             return jnp.asarray((seq < batch.live[0]) & ~served)
 
         # The answer is carried, since Pallas's simulator cannot read a ref in a loop's condition.
@@ -189,9 +201,9 @@ class Schedule:
         batch, keys, none = self.batch, self.tile.keys, jnp.int32(0)
         seq = self._next_served(seq, row)
         ended, seq = seq >= batch.live[0], jnp.minimum(seq, batch.seqs - 1)
-        row, end = self._row_in(seq, row), batch.starts[seq + 1]
+        row, end = self._row_in(seq, row), batch.end(seq)
         queries = jnp.where(ended, 0, jnp.minimum(end - row, self.tile.block_queries))
-        kv_len = jnp.where(ended, 0, batch.kv_lens[seq])
+        kv_len = jnp.where(ended, 0, batch.kv_len(seq))
         position, kv_start = kv_len - (end - row), none
         if self.window:
             # All blocks of a sequence cut their tiles at the same places, from the first key that any query sees.

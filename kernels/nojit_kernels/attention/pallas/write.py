@@ -26,9 +26,9 @@ def write_pages(machine: Machine, batch: Batch, slots: Ref, kv_cache: Ref, semap
     num_pages, page_size = kv_cache.shape[:2]
 
     def write_sequence(seq: Int, written: Int) -> Int:
-        kv_len = batch.kv_lens[seq]
+        kv_len = batch.kv_len(seq)
         new = jnp.minimum(batch.q_len(seq), kv_len)
-        row = batch.starts[seq + 1] - new
+        row = batch.end(seq) - new
 
         def write_page(page: Int, slot: Int, before: Int, count: Int, written: Int) -> Int:
             count = jnp.where((page >= 0) & (page < num_pages), count, 0)
@@ -95,7 +95,7 @@ class WritingCache(InterleavedCache):
 
     def fetch(self, pages: list[Ref], buffers: list[Ref], slot: Int, semaphore: Ref, batch: Batch, span: Span) -> None:
         kv_cache, held = pages
-        first_new = batch.kv_lens[span.seq] - batch.q_len(span.seq)
+        first_new = batch.kv_len(span.seq) - batch.q_len(span.seq)
         old = jnp.clip(first_new - span.start, 0, span.tokens)
         super().fetch([kv_cache], buffers, slot, semaphore, batch, span._replace(tokens=old))
         row = batch.starts[span.seq] + (span.start + old - first_new)

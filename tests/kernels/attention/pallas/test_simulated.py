@@ -144,6 +144,16 @@ def test_a_prefetch_sees_the_prefix_that_this_call_writes_and_wild_ids_stay_in_b
     assert_matches_reference(params, arguments | {"distribution": np.array([0, 0, 2])}, [out, kv_cache])
 
 
+@pytest.mark.parametrize(("held", "cores"), [(128, 1), (0, 2)])
+def test_lengths_past_the_table_stay_in_bounds(simulate, held, cores):
+    params = make_params(dtype="float32", q_heads=1, kv_heads=1, return_lse=True)
+    arguments = make_arguments(params, [(1, 33), (20, 43), (2, 5), (3, 40)])
+    arguments["block_tables"] = arguments["block_tables"][:, :2]
+    results, raced = simulate(params, arguments, Tiling(TILING.tiles, cores=cores, held_tokens=held))
+    assert not raced
+    assert_matches_reference(params, arguments, results)
+
+
 @pytest.mark.parametrize("buffer", ["keys and values", "queries", "results"])
 def test_the_simulator_notices_a_missing_wait(simulate, buffer):
     fetched = []
