@@ -58,9 +58,9 @@ def _sample(log: Path) -> list[Any]:
 
 
 def _own_target() -> Target:
-    """The newest that this GPU runs."""
+    """Return the newest target that this GPU can run."""
     major, minor = driver.device(0).capability
-    chips = [chip for chip, arch in CUDA_ARCHS.items() if 10 * major <= arch.capability <= 10 * major + minor]
+    chips = [chip for chip, arch in CUDA_ARCHS.items() if arch.runs_on(major, minor)]
     if not chips:
         raise TuningError(f"expected a GPU of {', '.join(CUDA_ARCHS)}, found compute capability {major}.{minor}")
     return Target("cuda", chips[-1])

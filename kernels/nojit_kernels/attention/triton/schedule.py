@@ -90,5 +90,20 @@ def choose_schedule(
     settings = {knob: tuning.get(knob, values[0]) for knob, values in knobs(params, arch, bucket).items()}
     if _takes_hopper_loop(params, arch):
         return Schedule(hopper=True, wide_rows=128, programs_per_multiprocessor=1, **settings)
-    rows = {1024: 16, 512: 32}.get(_row_bytes(params), 64)
-    return Schedule(False, max(rows, next_power_of_2(params.group)), programs_per_multiprocessor=2, **settings)
+    rows = max({1024: 16, 512: 32}.get(_row_bytes(params), 64), next_power_of_2(params.group))
+    # The registers allow two programs. One that does not fit would hold its share of the work until another has ended.
+    fit = arch.programs_that_fit(_shared_bytes(params, rows, settings["kv_tokens"], settings["stages"]))
+    return Schedule(False, rows, programs_per_multiprocessor=2 if fit >= 2 else 1, **settings)
+
+
+def _shared_bytes(params: AttentionParams, rows: int, kv_tokens: int, stages: int) -> int:
+    """Estimate the portable loop's shared memory, since its grid is chosen before it is compiled."""
+    decode_rows, dims = (max(next_power_of_2(size), MMA_SIZE) for size in (params.group, params.head_dim))
+    kv_tiles = max(2 * (stages - 1), 1) * kv_tokens * dims * ITEMSIZES[params.cache_dtype]
+    if isinstance(params, PagedParams):
+        rows = decode_rows
+    elif rows == decode_rows:  # Triton then keeps the tiles of the decode loop and of the prefill loop apart
+        kv_tiles *= 2
+    # The queries and the softmax weights. float32 is held as two tf32 parts.
+    operands = rows * (dims + kv_tokens) * (8 if params.dtype == "float32" else 2)
+    return int(kv_tiles + operands)
