@@ -39,7 +39,7 @@ def plan_of(spec, q_lens, kv_lens):
     gpu = Gpu(CUDA_ARCHS["sm80"], next(spec.variants()).bucket, PROGRAMS // 2, torch.device("cpu"))
     config, rows = host.configure(spec.params, gpu), torch.empty(sum(q_lens or [len(kv_lens)]), 1)
     starts = [torch.tensor(each, dtype=torch.int32) for each in (np.cumsum([0, *q_lens]), [len(q_lens)]) if q_lens]
-    batch = host._Batch(torch.tensor(kv_lens, dtype=torch.int32), torch.empty(len(kv_lens), 8192), *starts)
+    batch = host._IndexArrays(torch.tensor(kv_lens, dtype=torch.int32), torch.empty(len(kv_lens), 8192), *starts)
     planners = collections.defaultdict(lambda prepare=host.prepare: prepare[(host.PLANNERS.value,)])
     with mock.patch.multiple(host, prepare=planners, attend_triton=mock.MagicMock()):
         host._launch(gpu, config, rows, host._Cache(rows, rows, ()), batch, out=rows)

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from nojit_kernels.attention.pallas.machine import Int, Machine, Ref, Rows
-from nojit_kernels.attention.pallas.schedule import Batch, Span
+from nojit_kernels.attention.pallas.schedule import BatchIndices, Span
 from nojit_kernels.attention.pallas.tiles import Tile, Tiling
 from nojit_kernels.attention.params import AttentionParams
 
@@ -71,11 +71,13 @@ class Cache(ABC, Generic[P]):
         """What to allocate in VMEM for all of the kernel."""
         return []
 
-    def prepare(self, batch: Batch, pages: list[Ref]) -> list[Ref]:
+    def prepare(self, batch: BatchIndices, pages: list[Ref]) -> list[Ref]:
         """Runs first, on `pages` and then the `held` buffers. It gives what `fetch` takes as its `pages`."""
         return pages
 
-    def fetch(self, pages: list[Ref], buffers: list[Ref], slot: Int, semaphore: Ref, batch: Batch, span: Span) -> None:
+    def fetch(
+        self, pages: list[Ref], buffers: list[Ref], slot: Int, semaphore: Ref, batch: BatchIndices, span: Span
+    ) -> None:
         """Start to copy a span to the front of a slot."""
 
         def fetch_page(page: Int, first: Int, before: Int, count: Int, _: None) -> None:
@@ -119,7 +121,7 @@ def padded_to(array: jax.Array, *shape: int) -> jax.Array:
     )
 
 
-def only_listed(batch: Batch, pages: list[jax.Array]) -> tuple[Batch, list[jax.Array]]:
+def only_listed(batch: BatchIndices, pages: list[jax.Array]) -> tuple[BatchIndices, list[jax.Array]]:
     """For a cache that XLA must copy into whole tiles: just the table's pages, where those are fewer."""
     if len(batch.pages) >= len(pages[0]):
         return batch, pages

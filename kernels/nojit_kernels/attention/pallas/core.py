@@ -13,7 +13,7 @@ from jax.experimental.pallas import tpu as pltpu
 from nojit_kernels.attention.pallas.cache import Cache, Live
 from nojit_kernels.attention.pallas.floats import quantize
 from nojit_kernels.attention.pallas.machine import HBM, Int, Machine, Ref, Rows
-from nojit_kernels.attention.pallas.schedule import LONGEST, Batch, Block, Core, Schedule, Span, either
+from nojit_kernels.attention.pallas.schedule import LONGEST, BatchIndices, Block, Core, Schedule, Span, either
 from nojit_kernels.attention.pallas.softmax import Softmax, across, matmul
 from nojit_kernels.attention.pallas.tiles import Tile, Tiling, query_shape, round_up
 from nojit_kernels.attention.params import LANES, AttentionParams
@@ -35,7 +35,7 @@ class Factors(NamedTuple):
 
 
 class _Arrays(NamedTuple):
-    batch: Batch
+    batch: BatchIndices
     factors: Factors
     queries: Ref  # [tokens, heads, lanes]
     pages: list[Ref]
@@ -61,7 +61,7 @@ def attend(
     tiling: Tiling,
     cache: Cache[AttentionParams],
     *,
-    batch: Batch,
+    batch: BatchIndices,
     factors: Factors,
     queries: jax.Array,
     pages: list[jax.Array],
@@ -76,7 +76,7 @@ def attend(
         shapes.append(jax.ShapeDtypeStruct((tokens, 1, round_up(heads, LANES)), jnp.float32))
 
     def kernel(
-        batch: Batch,
+        batch: BatchIndices,
         factors: Factors,
         queries: Ref,
         pages: list[Ref],

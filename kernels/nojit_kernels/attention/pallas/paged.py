@@ -10,7 +10,7 @@ from nojit_aot import Target, Xla
 from nojit_kernels.attention.pallas.cache import only_listed, padded_to
 from nojit_kernels.attention.pallas.core import Factors, attend
 from nojit_kernels.attention.pallas.machine import Machine
-from nojit_kernels.attention.pallas.schedule import Batch
+from nojit_kernels.attention.pallas.schedule import BatchIndices
 from nojit_kernels.attention.pallas.tiles import Tiling, choose_tiling, round_up
 from nojit_kernels.attention.pallas.token_rows import TokenRows
 from nojit_kernels.attention.pallas.whole_pages import WholePages, fills_tiles
@@ -49,7 +49,9 @@ def attend_paged(
     alibi_slopes: jax.Array | None,
 ) -> tuple[jax.Array, ...]:
     seqs, lengths, tables = len(q), context_lens.astype(jnp.int32), block_tables.astype(jnp.int32)
-    batch = Batch.of(jnp.int32(seqs), jnp.arange(seqs + 1, dtype=jnp.int32), lengths, tables, seqs, params.page_size)
+    batch = BatchIndices.of(
+        jnp.int32(seqs), jnp.arange(seqs + 1, dtype=jnp.int32), lengths, tables, seqs, params.page_size
+    )
     cache, pages = cache_for(machine, params), [k_cache, v_cache]
     if isinstance(cache, TokenRows):
         batch, pages = only_listed(batch, pages)

@@ -10,7 +10,7 @@ from nojit_kernels.attention.pallas.core import Factors, attend
 from nojit_kernels.attention.pallas.floats import quantize
 from nojit_kernels.attention.pallas.interleaved import InterleavedCache
 from nojit_kernels.attention.pallas.machine import Machine
-from nojit_kernels.attention.pallas.schedule import Batch
+from nojit_kernels.attention.pallas.schedule import BatchIndices
 from nojit_kernels.attention.pallas.tiles import Tiling, choose_tiling
 from nojit_kernels.attention.pallas.write import WritingCache, write_first
 from nojit_kernels.attention.params import RaggedParams
@@ -44,7 +44,7 @@ def write_and_attend(
     q_scale: jax.Array,
 ) -> tuple[jax.Array, ...]:
     # Each sequence's own length picks its tile, so the hints in `distribution` cannot be wrong.
-    batch = Batch.of(distribution[2], query_start_loc, kv_lens, block_tables, len(queries), params.page_size)
+    batch = BatchIndices.of(distribution[2], query_start_loc, kv_lens, block_tables, len(queries), params.page_size)
     if params.quantize_on_write:
         keys = quantize(keys, k_scale, kv_cache.dtype).astype(kv_cache.dtype)
         values = quantize(values, v_scale, kv_cache.dtype).astype(kv_cache.dtype)

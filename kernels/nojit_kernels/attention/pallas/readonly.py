@@ -9,7 +9,7 @@ from nojit_aot import Target, Xla
 from nojit_kernels.attention.pallas.cache import only_listed, padded_to
 from nojit_kernels.attention.pallas.core import Factors, attend
 from nojit_kernels.attention.pallas.machine import Machine
-from nojit_kernels.attention.pallas.schedule import Batch
+from nojit_kernels.attention.pallas.schedule import BatchIndices
 from nojit_kernels.attention.pallas.tiles import Tiling, choose_tiling
 from nojit_kernels.attention.pallas.token_rows import TokenRows
 from nojit_kernels.attention.pallas.whole_pages import WholePages, fills_tiles
@@ -48,7 +48,7 @@ def attend_readonly(
     attention_sink: jax.Array | None,
     **scales: jax.Array,
 ) -> tuple[jax.Array, ...]:
-    batch = Batch.of(num_seqs[0], cu_q_lens, kv_lens, page_indices, len(q), params.page_size)
+    batch = BatchIndices.of(num_seqs[0], cu_q_lens, kv_lens, page_indices, len(q), params.page_size)
     cache, pages = cache_for(machine, params), [k_pages, v_pages]
     if isinstance(cache, WholePages):
         pages = [array.reshape(-1, *shape) for array, shape in zip(pages, cache.page_shapes, strict=True)]

@@ -23,7 +23,7 @@ def either(condition: jax.Array, chosen: T, other: T) -> T:
     return result
 
 
-class Batch(NamedTuple):
+class BatchIndices(NamedTuple):
     """The index arrays, in scalar memory. `of` bounds them, so that no value in them leads a DMA astray."""
 
     live: Ref  # [1]
@@ -35,14 +35,14 @@ class Batch(NamedTuple):
     @staticmethod
     def of(
         live: jax.Array, starts: jax.Array, kv_lens: jax.Array, tables: jax.Array, tokens: int, page_size: int
-    ) -> "Batch":
+    ) -> "BatchIndices":
         seqs, pages_per_seq = tables.shape
         live = jnp.clip(live, 0, seqs)
         starts = lax.cummax(jnp.where(jnp.arange(seqs + 1) <= live, jnp.clip(starts, 0, tokens), 0))
         # The loader pads the table to the bucket's width with -1.
         width = jnp.where(tables >= 0, jnp.arange(1, pages_per_seq + 1, dtype=jnp.int32), 0).max()
         max_kv_len = jnp.minimum(width, LONGEST // page_size) * page_size
-        return Batch(live.reshape(1), starts, jnp.maximum(kv_lens, 0), max_kv_len.reshape(1), tables.reshape(-1))
+        return BatchIndices(live.reshape(1), starts, jnp.maximum(kv_lens, 0), max_kv_len.reshape(1), tables.reshape(-1))
 
     @property
     def seqs(self) -> int:
@@ -108,7 +108,7 @@ class Core(NamedTuple):
 class Schedule:
     """The blocks of the sequences that one tile shape serves, in the batch's order. Cores take them by turns."""
 
-    batch: Batch
+    batch: BatchIndices
     tile: Tile
     window: int | None
     core: Core

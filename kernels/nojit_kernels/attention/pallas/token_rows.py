@@ -10,7 +10,7 @@ from jax.experimental.pallas import tpu as pltpu
 from nojit_aot import ITEMSIZES
 from nojit_kernels.attention.pallas.cache import Cache, Live, padded_to
 from nojit_kernels.attention.pallas.machine import Int, Ref
-from nojit_kernels.attention.pallas.schedule import Batch, Span
+from nojit_kernels.attention.pallas.schedule import BatchIndices, Span
 from nojit_kernels.attention.pallas.tiles import SUBLANES, Tile, round_up
 from nojit_kernels.attention.params import LANES, AttentionParams
 
@@ -42,7 +42,9 @@ class TokenRows(Cache[AttentionParams]):
         shape = tile.slots, tile.key_rows, heads, channels // self._folds
         return [pltpu.VMEM(shape, self.machine.buffer_dtype(self.params.cache_dtype))] * (2 * self._folds)
 
-    def fetch(self, pages: list[Ref], buffers: list[Ref], slot: Int, semaphore: Ref, batch: Batch, span: Span) -> None:
+    def fetch(
+        self, pages: list[Ref], buffers: list[Ref], slot: Int, semaphore: Ref, batch: BatchIndices, span: Span
+    ) -> None:
         super().fetch(self.folded(pages), buffers, slot, semaphore, batch, span)
 
     def folded(self, arrays: list[Ref]) -> list[Ref]:

@@ -12,7 +12,7 @@ from jax.experimental.pallas import tpu as pltpu
 from nojit_kernels.attention.pallas.floats import as_bits
 from nojit_kernels.attention.pallas.interleaved import InterleavedCache
 from nojit_kernels.attention.pallas.machine import HBM, Int, Machine, Ref, Rows
-from nojit_kernels.attention.pallas.schedule import Batch, Span
+from nojit_kernels.attention.pallas.schedule import BatchIndices, Span
 from nojit_kernels.attention.pallas.tiles import Tile, Tiling
 from nojit_kernels.attention.pallas.token_rows import TokenRows
 from nojit_kernels.attention.params import LANES, RaggedParams
@@ -21,7 +21,7 @@ from nojit_kernels.attention.params import LANES, RaggedParams
 _CHUNK = Tile(queries=1, keys=LANES, shortest=1, longest=1)
 
 
-def write_pages(machine: Machine, batch: Batch, slots: Ref, kv_cache: Ref, semaphore: Ref) -> None:
+def write_pages(machine: Machine, batch: BatchIndices, slots: Ref, kv_cache: Ref, semaphore: Ref) -> None:
     """One DMA for each page that gains tokens. `slots` are the batch's rows as the cache holds them."""
     num_pages, page_size = kv_cache.shape[:2]
 
@@ -41,7 +41,7 @@ def write_pages(machine: Machine, batch: Batch, slots: Ref, kv_cache: Ref, semap
 
 
 def write_first(
-    machine: Machine, params: RaggedParams, batch: Batch, keys: jax.Array, values: jax.Array, kv_cache: jax.Array
+    machine: Machine, params: RaggedParams, batch: BatchIndices, keys: jax.Array, values: jax.Array, kv_cache: jax.Array
 ) -> jax.Array:
     """For any shape and device: XLA interleaves the new tokens, and a kernel of its own writes them."""
     words, pack, lanes = params.slot_shape
@@ -86,14 +86,16 @@ class WritingCache(InterleavedCache):
         dtype = self.machine.buffer_dtype(self.params.cache_dtype)
         return [pltpu.VMEM((tiling.held_tokens, *self.params.slot_shape), dtype)]
 
-    def prepare(self, batch: Batch, pages: list[Ref]) -> list[Ref]:
+    def prepare(self, batch: BatchIndices, pages: list[Ref]) -> list[Ref]:
         kv_cache, keys, values, held = pages
         interleave = functools.partial(self._interleave, batch.starts[batch.live[0]], [keys, values], held)
         pl.run_scoped(interleave, self._new.buffers(_CHUNK), pltpu.SemaphoreType.DMA((_CHUNK.slots,)))
         pl.run_scoped(functools.partial(write_pages, self.machine, batch, held, kv_cache), pltpu.SemaphoreType.DMA(()))
         return [kv_cache, held]
 
-    def fetch(self, pages: list[Ref], buffers: list[Ref], slot: Int, semaphore: Ref, batch: Batch, span: Span) -> None:
+    def fetch(
+        self, pages: list[Ref], buffers: list[Ref], slot: Int, semaphore: Ref, batch: BatchIndices, span: Span
+    ) -> None:
         kv_cache, held = pages
         first_new = batch.kv_len(span.seq) - batch.q_len(span.seq)
         old = jnp.clip(first_new - span.start, 0, span.tokens)

@@ -17,7 +17,7 @@ _JUNK = 2**31 - 1
 
 
 @dataclass(frozen=True)
-class _Batch:
+class _BatchBuilder:
     """Sequences placed in random pages. `sizes` has `tokens`, `seqs`, `pages_per_seq` and `num_pages`."""
 
     params: AttentionParams
@@ -33,10 +33,12 @@ class _Batch:
         kv_lens: Sequence[int],
         rng: np.random.Generator,
         sizes: Mapping[str, int] | None,
-    ) -> "_Batch":
+    ) -> "_BatchBuilder":
         page_counts = [math.ceil(kv_len / params.page_size) for kv_len in kv_lens]
         needed = {"tokens": sum(q_lens), "seqs": len(q_lens), "pages_per_seq": max(page_counts, default=0)}
-        return _Batch(params, q_lens, kv_lens, rng, {**needed, "num_pages": sum(page_counts) + 1, **(sizes or {})})
+        return _BatchBuilder(
+            params, q_lens, kv_lens, rng, {**needed, "num_pages": sum(page_counts) + 1, **(sizes or {})}
+        )
 
     def normal(self, shape: tuple[int, ...], dtype: str) -> Any:
         return self.rng.standard_normal(shape, np.float32).astype(dtype)
@@ -86,7 +88,7 @@ def ragged_batch(
 
     `sizes` pads the batch to more `tokens`, `seqs`, `pages_per_seq` or `num_pages` than it needs.
     """
-    batch, live = _Batch.of(params, q_lens, kv_lens, rng, sizes), len(q_lens)
+    batch, live = _BatchBuilder.of(params, q_lens, kv_lens, rng, sizes), len(q_lens)
     kv_cache, block_tables = batch.cache(params.slot_shape, written=False)
     decodes = next((seq for seq, q_len in enumerate(q_lens) if q_len != 1), live)
     return {
@@ -110,7 +112,7 @@ def readonly_batch(
     sizes: Mapping[str, int] | None = None,
 ) -> dict[str, Any]:
     """As `ragged_batch`, for `ragged_paged_attention_readonly`."""
-    batch = _Batch.of(params, q_lens, kv_lens, rng, sizes)
+    batch = _BatchBuilder.of(params, q_lens, kv_lens, rng, sizes)
     cache, page_indices = batch.cache((2, params.kv_heads, params.head_dim), written=True)
     return {
         "q": batch.rows(params.q_heads, params.dtype),
@@ -129,7 +131,7 @@ def paged_batch(
 ) -> dict[str, Any]:
     """As `ragged_batch`, for `paged_attention`. The sequences that pad it have length 0."""
     rows = (sizes or {}).get("seqs", len(kv_lens))
-    batch = _Batch.of(params, [1] * len(kv_lens), kv_lens, rng, {**(sizes or {}), "tokens": rows})
+    batch = _BatchBuilder.of(params, [1] * len(kv_lens), kv_lens, rng, {**(sizes or {}), "tokens": rows})
     cache, block_tables = batch.cache((2, params.kv_heads, params.head_dim), written=True)
     packed = cache.reshape(*cache.shape[:-1], params.head_dim // params.key_pack, params.key_pack)
     arguments = {

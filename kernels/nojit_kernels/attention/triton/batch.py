@@ -6,7 +6,7 @@ import triton
 import triton.language as tl
 
 
-class Batch(NamedTuple):
+class LengthArrays(NamedTuple):
     kv_lens: tl.tensor
     # None where each sequence has one token.
     query_start_loc: tl.tensor
@@ -23,7 +23,7 @@ class Lengths(NamedTuple):
 
 
 @triton.jit
-def read_lengths(batch: Batch, seq: tl.tensor) -> Lengths:
+def read_lengths(batch: LengthArrays, seq: tl.tensor) -> Lengths:
     """The loads do not wait for `live`."""
     exists = seq < batch.seqs
     kv_len = tl.load(batch.kv_lens + seq, exists, other=0)
@@ -49,7 +49,7 @@ def kv_tile_range(first_position: tl.tensor, end: tl.tensor, config: tl.constexp
 
 
 @triton.jit
-def find_sequences(batch: Batch, token: tl.tensor, config: tl.constexpr) -> tl.tensor:
+def find_sequences(batch: LengthArrays, token: tl.tensor, config: tl.constexpr) -> tl.tensor:
     """The last live sequence that starts at or before each token, or 0."""
     seq = tl.zeros_like(token)
     for level in tl.static_range(config.search_levels):

@@ -31,7 +31,7 @@ class _Cache(NamedTuple):
     value_offset: int = 0
 
 
-class _Batch(NamedTuple):
+class _IndexArrays(NamedTuple):
     kv_lens: Any
     tables: Any
     # Both None where each sequence has one token and all are live. The count is the last element of `live`.
@@ -48,7 +48,7 @@ def ragged_paged_attention(
     kv_cache = _stored(gpu, config, kv_cache)
     cache = _Cache(kv_cache, kv_cache, _constants(params.page_size * slot, slot, 2 * config.lanes) * 2, config.lanes)
     new = (keys, values) if params.quantize_on_write else (_stored(gpu, config, keys), _stored(gpu, config, values))
-    batch = _Batch(kv_lens, block_tables, query_start_loc, distribution)
+    batch = _IndexArrays(kv_lens, block_tables, query_start_loc, distribution)
     _launch(gpu, config, queries, cache, batch, new=new, sink=attention_sink, **scales_and_results)
 
 
@@ -59,7 +59,7 @@ def ragged_paged_attention_readonly(
     config = configure(params, gpu)
     strides = tuple(pages.stride(axis) // config.cache_vector for pages in (k_pages, v_pages) for axis in range(3))
     cache = _Cache(_stored(gpu, config, k_pages), _stored(gpu, config, v_pages), strides)
-    batch = _Batch(kv_lens, page_indices, cu_q_lens, num_seqs)
+    batch = _IndexArrays(kv_lens, page_indices, cu_q_lens, num_seqs)
     _launch(gpu, config, q, cache, batch, sink=attention_sink, **scales_and_results)
 
 
@@ -70,7 +70,7 @@ def paged_attention(
     head = params.head_dim * params.page_size
     page = params.kv_heads * head
     cache = _Cache(k_cache, v_cache, _constants(page, params.key_pack, head, page, 1, head))
-    batch = _Batch(gpu.view(context_lens, "int32"), gpu.view(block_tables, "int32"))
+    batch = _IndexArrays(gpu.view(context_lens, "int32"), gpu.view(block_tables, "int32"))
     _launch(gpu, configure(params, gpu), q, cache, batch, slopes=alibi_slopes, **results)
 
 
@@ -100,7 +100,7 @@ def _allocate(gpu: Gpu, config: Config, tokens: Size, seqs: Size) -> tuple[Any, 
 
 
 def _launch(
-    gpu: Gpu, config: Config, queries: Any, cache: _Cache, batch: _Batch, *, out: Any, lse: Any = None,
+    gpu: Gpu, config: Config, queries: Any, cache: _Cache, batch: _IndexArrays, *, out: Any, lse: Any = None,
     new: tuple[Any, Any] = (None, None), sink: Any = None, slopes: Any = None,
     k_scale: float = 1.0, v_scale: float = 1.0, q_scale: float = 0.0,
 ) -> None:  # fmt: skip

@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from nojit_kernels.attention.triton.batch import Batch, Lengths, read_lengths
+from nojit_kernels.attention.triton.batch import LengthArrays, Lengths, read_lengths
 from nojit_kernels.attention.triton.plan_cut import Load, choose_cut
 from nojit_kernels.attention.triton.plan_narrow import narrow_tiles, plan_narrow, run_length, run_length_beside_wide
 from nojit_kernels.attention.triton.plan_wide import plan_wide, wide_extent
@@ -29,7 +29,7 @@ def _longer(one: Lengths, other: Lengths, config: tl.constexpr) -> Lengths:
 
 @triton.jit
 def plan(
-    planner: tl.tensor, work: tl.tensor, counters: tl.tensor, batch: Batch, room: Room, config: tl.constexpr
+    planner: tl.tensor, work: tl.tensor, counters: tl.tensor, batch: LengthArrays, room: Room, config: tl.constexpr
 ) -> None:
     """Both planners weigh the batch alike. One then queues the narrow pieces, and the other the wide."""
     block = tl.arange(0, config.seq_block)

@@ -7,7 +7,7 @@ import triton
 import triton.language as tl
 
 from nojit_kernels.attention.triton.batch import (
-    Batch,
+    LengthArrays,
     Lengths,
     count_below,
     gather_lengths,
@@ -84,7 +84,7 @@ def _piece_in_run(
 
 @triton.jit
 def plan_narrow(
-    run_tiles: tl.tensor, line: tl.tensor, lengths: Lengths, work: tl.tensor, batch: Batch, room: Room,
+    run_tiles: tl.tensor, line: tl.tensor, lengths: Lengths, work: tl.tensor, batch: LengthArrays, room: Room,
     config: tl.constexpr,
 ) -> None:  # fmt: skip
     """A piece begins with a sequence, with a run, or with both. `lengths` are those of the first block."""

@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 
 from nojit_kernels.attention.triton.batch import (
-    Batch,
+    LengthArrays,
     Lengths,
     count_below,
     gather_lengths,
@@ -82,7 +82,7 @@ def _rank(piece: Piece, exists: tl.tensor, config: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def plan_wide(
-    share: tl.tensor, lengths: Lengths, work: tl.tensor, batch: Batch, room: Room, config: tl.constexpr
+    share: tl.tensor, lengths: Lengths, work: tl.tensor, batch: LengthArrays, room: Room, config: tl.constexpr
 ) -> tl.tensor:
     """`share` is the most KV tiles for a piece, and `lengths` the first block's. Returns the number of pieces."""
     first_seq, slots, record = tl.zeros_like(share), tl.zeros_like(share), room.first_wide_record

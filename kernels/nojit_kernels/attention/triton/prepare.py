@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from nojit_kernels.attention.triton.batch import Batch, find_sequences, read_lengths
+from nojit_kernels.attention.triton.batch import LengthArrays, find_sequences, read_lengths
 from nojit_kernels.attention.triton.plan import PLANNERS, plan
 from nojit_kernels.attention.triton.quantize import quantize
 from nojit_kernels.attention.triton.queues import Room
@@ -99,7 +99,7 @@ def prepare(
     await_previous(config)
     admit_next(config)
     live = seqs if counts is None else tl.minimum(tl.load(counts + live_at), seqs)
-    batch = Batch(kv_lens, query_start_loc, live, seqs, tokens, longest_context)
+    batch = LengthArrays(kv_lens, query_start_loc, live, seqs, tokens, longest_context)
     if tl.program_id(0) < PLANNERS:
         room = Room(runs, first_wide_record, records, slots, programs, counter_count)
         plan(tl.program_id(0), work, counters, batch, room, config)
