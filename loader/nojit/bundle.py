@@ -2,22 +2,52 @@
 
 import os
 from collections.abc import Iterator, Mapping
-from typing import Any
+from dataclasses import replace
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from nojit.errors import CorruptBundleError, IncompatibleBundleError, UnknownOpError
-from nojit.format.blobs import read_blob
+from nojit.format.blobs import Blob, read_blob
 from nojit.format.index import Index, TargetEntry
 from nojit.format.schema import suggest
 from nojit.installed import find_bundle
 from nojit.op import LoadedOp
 from nojit.runtime import PLATFORMS, Options, Runtime, find_runtime, platform_of
 
+if TYPE_CHECKING:
+    from nojit.triton.serving import TritonServing
+
 
 class Bundle(Mapping[str, LoadedOp]):
     """The ops of one target, by name. It holds all that it needs in memory; the folder may change or go."""
 
-    def __init__(self, target: str, digest: str, ops: dict[str, LoadedOp]) -> None:
-        self.target, self.digest, self._ops = target, digest, ops
+    def __init__(
+        self, target: str, digest: str, ops: dict[str, LoadedOp], entry: TargetEntry, blobs: Mapping[Blob, bytes]
+    ) -> None:
+        self.target, self.digest, self._ops, self._entry, self._blobs = target, digest, ops, entry, blobs
+
+    def serve_triton(
+        self, strict: bool = False, *, exact: bool = False, misses: str | os.PathLike[str] | None = None
+    ) -> "TritonServing":
+        """Serve this process's Triton launches from the bundle's recorded kernels, as `nojit run` does.
+
+        Args:
+            strict: raise `NoBucketError` for a launch that was not built, instead of letting Triton compile it.
+            exact: serve a launch only from the variant that the JIT would have compiled for it.
+            misses: a file to append misses to, for `nojit record --merge`.
+        """
+        if self._entry.recorded is None:
+            raise IncompatibleBundleError(f"the bundle has no recorded kernels for {self.target}; see `nojit record`")
+        from nojit.triton import triton_private
+        from nojit.triton.serving import TritonServing
+
+        recorded = self._entry.recorded.toolchain
+        # The GPU and the variables are compared at the first launch, since the program may yet choose them.
+        if mismatch := recorded.mismatch(replace(recorded, triton=triton_private.toolchain(recorded.arch).triton)):
+            raise IncompatibleBundleError(f"the bundle's kernels were {mismatch}")
+        return TritonServing(
+            lambda: (self._entry, self._blobs), strict, exact, Path(misses).absolute() if misses else None
+        )
 
     def preload(self) -> None:
         """Put every artifact on the device now, so that no request waits for a load."""
@@ -65,23 +95,34 @@ def load(
         allow_compile: on a TPU, compile the exported modules of a bundle that has no executables.
     """
     folder = find_bundle(path)
+    index, target, entry, runtime, blobs = read_target(folder, target, digest, Options(device, check, allow_compile))
+    ops = {name: runtime.open(target, name, op, blobs) for name, op in entry.ops.items()}
+    from nojit.log import logger  # imported late: by now a framework has paid for `logging`
+
+    logger.info("loaded %s from %s for %s, of %s (%s)", ", ".join(ops), folder, target, ", ".join(index), index.digest)
+    return Bundle(target, index.digest, ops, entry, blobs)
+
+
+class LoadedTarget(NamedTuple):
+    index_: Index
+    name: str
+    entry: TargetEntry
+    runtime: Runtime
+    blobs: dict[Blob, bytes]
+
+
+def read_target(folder: Path, wanted: str | None, digest: str | None, options: Options) -> LoadedTarget:
+    """Choose a target of the bundle in `folder`, and read its blobs into memory, checking each hash."""
     index = Index(folder, digest)
     while True:
-        chosen, entry, runtime = choose_target(index, target, Options(device, check, allow_compile))
+        name, entry, runtime = choose_target(index, wanted, options)
         try:
-            blobs = {blob: read_blob(folder, blob) for blob in entry.blobs()}
-            break
+            return LoadedTarget(index, name, entry, runtime, {blob: read_blob(folder, blob) for blob in entry.blobs()})
         except CorruptBundleError:
             # A build may have published meanwhile, and removed the old blobs.
             stale, index = index, Index(folder, digest)
             if index.edition == stale.edition:
                 raise
-    target = chosen
-    ops = {name: runtime.open(target, name, op, blobs) for name, op in entry.ops.items()}
-    from nojit.log import logger  # late: by now a framework has paid for its imports
-
-    logger.info("loaded %s from %s for %s, of %s (%s)", ", ".join(ops), folder, target, ", ".join(index), index.digest)
-    return Bundle(target, index.digest, ops)
 
 
 def choose_target(index: Index, wanted: str | None, options: Options) -> tuple[str, TargetEntry, Runtime]:

@@ -11,15 +11,18 @@ from nojit.format.index import TargetEntry
 from nojit_aot.backends import backend_of
 from nojit_aot.build.builder import Builder
 from nojit_aot.build.publish import check_folder, publish
+from nojit_aot.build.recorded import recording_builds
 from nojit_aot.build.runner import Progress, no_progress
 from nojit_aot.build.tunings import tuned_buckets
 from nojit_aot.spec import OpSpec
+from nojit_aot.spec.recording import Recording
 
 _log = logging.getLogger(__name__)
 
 
 class Built(NamedTuple):
     digest: str
+    targets: list[str]
     # Buckets.
     traced: int
     # Distinct cubins and executables.
@@ -28,7 +31,7 @@ class Built(NamedTuple):
 
 
 def build(
-    specs: Sequence[OpSpec],
+    specs: Sequence[OpSpec | Recording],
     out: Path,
     *,
     jobs: int = 1,
@@ -46,19 +49,23 @@ def build(
         scheduler: the address of a Dask cluster to run the jobs on.
     """
     check_folder(out)
+    ops = [spec for spec in specs if isinstance(spec, OpSpec)]
     with contextlib.closing(Builder(jobs, cache, lower_only, scheduler, progress)) as builder:
         # Everything that can be refused is refused before anything compiles.
-        used = dict.fromkeys(spec.target for spec in specs)
-        builder.runner.run(map(builder.jobs.fingerprint, used))
-        by_spec = tuned_buckets(specs, builder)
+        recordings = recording_builds((spec for spec in specs if isinstance(spec, Recording)), builder)
+        used = dict.fromkeys([*(spec.target for spec in ops), *(recording.target for recording in recordings)])
+        builder.runner.run([*map(builder.jobs.fingerprint, used), *(recording.check for recording in recordings)])
+        by_spec = tuned_buckets(ops, builder)
         buckets = [bucket for of_spec in by_spec for bucket in of_spec]
         traced, _ = builder.runner.run(bucket.trace for bucket in buckets)
-        _check_padding(specs, builder)
-        compiled, reused = builder.runner.run(builder.compiles(buckets))
-        targets = {str(target): TargetEntry(builder.fingerprint(target), {}) for target in used}
-    for spec, of_spec in zip(specs, by_spec, strict=True):
+        _check_padding(ops, builder)
+        variants = [job for recording in recordings for job in recording.compiles()]
+        compiled, reused = builder.runner.run(builder.compiles(buckets) + variants)
+        recorded = {recording.target: recording.entry() for recording in recordings}
+        targets = {str(target): TargetEntry(builder.fingerprint(target), {}, recorded.get(target)) for target in used}
+    for spec, of_spec in zip(ops, by_spec, strict=True):
         targets[str(spec.target)].ops[spec.name] = builder.entry(spec, of_spec)
-    return Built(publish(out, targets, builder.runner.contents), traced, compiled, reused)
+    return Built(publish(out, targets, builder.runner.contents), sorted(targets), traced, compiled, reused)
 
 
 def _check_padding(specs: Sequence[OpSpec], builder: Builder) -> None:

@@ -28,6 +28,8 @@ class BuildJob(Job):
     key: str
     # Whether the key covers all that the product depends on. If not, the job runs on this machine, on every build.
     cacheable: bool
+    # The build goes on without its product, and what the compiler printed is not shown.
+    optional: bool = False
 
 
 class Jobs:

@@ -59,17 +59,18 @@ class Runner:
         if self._cluster:
             self._make([job for job in missing if job.cacheable], self._cluster, keep_going)
         for job in () if keep_going else distinct.values():
-            self[job]
+            if not job.optional:
+                self[job]
         return len(distinct.keys() & self._ran), len(distinct.keys() - self._ran)
 
     def _make(self, jobs: list[BuildJob], workers: Workers, keep_going: bool) -> None:
         failures = []
-        for job, (result, output) in workers.run(jobs, keep_going) if jobs else ():
+        for job, (result, output) in workers.run(jobs, keep_going or any(job.optional for job in jobs)) if jobs else ():
             if isinstance(result, Error):
                 self._results[job.key] = error = type(result)(f"{result}\n{output}".strip())
-                failures.append(error)
+                failures += [] if job.optional else [error]
                 continue
-            if output:
+            if output and not job.optional:
                 _log.warning("%s:\n%s", job.label, output)
             if job.cacheable:
                 self._store.put(job.key, json.dumps(result.facts).encode() + b"\n" + result.content)

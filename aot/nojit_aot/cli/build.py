@@ -62,8 +62,8 @@ def build(
             cache=None if no_cache else location,
             scheduler=scheduler,
         )
-    names = ", ".join(sorted({str(spec.target) for spec in specs}))
+    names = ", ".join(built.targets)
     click.echo(f"Traced {built.traced} buckets, compiled {built.compiled} artifacts, reused {built.reused}.")
     click.echo(f"Built {click.format_filename(out)} for {names} in {time.monotonic() - started:.1f} s: {built.digest}")
-    if lower_only and any(spec.target.platform == "tpu" for spec in specs):
+    if lower_only and any(target.startswith("tpu") for target in built.targets):
         click.echo("TPU targets were lowered only: a TPU host refuses them unless it passes allow_compile=True.")

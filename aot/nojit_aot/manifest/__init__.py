@@ -11,6 +11,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Any
 
+from nojit.format.recorded import Observation
 from nojit.format.schema import Count, SchemaError, decode, encode, suggest
 from nojit.runtime import PLATFORMS
 from nojit_aot.authoring.op import Op
@@ -18,7 +19,9 @@ from nojit_aot.authoring.targets import TARGET_NAMES, Target, parse_target
 from nojit_aot.backends import backend_of
 from nojit_aot.errors import ManifestError, TuningError
 from nojit_aot.files import read_at_most
+from nojit_aot.manifest.recordings import MAX_RECORDING_BYTES, is_recording, journal_path, parse_recording, read_journal
 from nojit_aot.spec import OpSpec, known_op
+from nojit_aot.spec.recording import Recording
 from nojit_aot.spec.tunings import read_tunings, tunings_path
 
 MAX_MANIFEST_BYTES = 1 << 20
@@ -60,21 +63,47 @@ def find_manifests(paths: Iterable[Path]) -> list[Path]:
     return [file for _, file in sorted(files.items())]
 
 
-def read_manifests(paths: Iterable[Path], targets: Sequence[Target] = ()) -> list[OpSpec]:
-    """`targets`, if any, replace the manifests' own."""
-    return [spec for file in find_manifests(paths) for spec in read_manifest(file, targets)]
+def read_manifests(paths: Iterable[Path], targets: Sequence[Target] = ()) -> list[OpSpec | Recording]:
+    """Read the manifests and recordings at `paths`. `targets`, if any, replace the manifests' own."""
+    specs: list[OpSpec | Recording] = []
+    for file in find_manifests(paths):
+        if not is_recording(read_manifest_text(file)):
+            specs += read_manifest(file, targets)
+        elif (recording := read_recording(file)).is_for(targets):
+            specs.append(recording)
+        else:
+            _log.warning("%s is left out, since it was recorded on another GPU than those of --target.", file)
+    return specs
 
 
 def read_manifest(path: Path, targets: Sequence[Target] = ()) -> list[OpSpec]:
+    """Read the ops of one manifest, with their tunings."""
     return _with_tunings(path, parse_manifest(path, read_manifest_text(path), targets))
 
 
-def parse_manifest(path: Path, text: str, targets: Sequence[Target] = ()) -> list[OpSpec]:
-    """The ops that `path` would have if it held `text`."""
+def read_recording(path: Path, with_journal: bool = True) -> Recording:
+    """Read a file that `nojit record` wrote, and by default what its journal still holds."""
+    if not is_recording(text := read_manifest_text(path)):
+        raise ManifestError(f"{path}: expected a recording, found no [recording] table; record into a file of its own")
+    recording = parse_recording(path, text, _parse_toml(path, text))
+    for seen in read_journal(journal_path(path)) if with_journal and journal_path(path).exists() else ():
+        if isinstance(seen, Observation):
+            recording.observe(seen)
+    return recording
+
+
+def _parse_toml(path: Path, text: str) -> dict[str, Any]:
     try:
-        document = tomllib.loads(text)
+        return tomllib.loads(text)
     except (ValueError, RecursionError) as error:
         raise ManifestError(f"{path}: not valid TOML: {error}{_line_at(error, text)}") from None
+
+
+def parse_manifest(path: Path, text: str, targets: Sequence[Target] = ()) -> list[OpSpec]:
+    """Return the ops that `path` would have if it held `text`. A recording has none."""
+    if is_recording(text):
+        return []
+    document = _parse_toml(path, text)
     try:
         manifest = decode(_Manifest, document)
         chosen: list[Any] = list(dict.fromkeys(targets or manifest.targets))
@@ -111,7 +140,10 @@ def _with_tunings(manifest: Path, specs: Sequence[OpSpec]) -> list[OpSpec]:
 
 def read_manifest_text(path: Path) -> str:
     try:
-        return read_at_most(path, MAX_MANIFEST_BYTES).decode("utf-8-sig")
+        text = (content := read_at_most(path, MAX_RECORDING_BYTES)).decode("utf-8-sig")
+        if len(content) > MAX_MANIFEST_BYTES and not is_recording(text):
+            raise ManifestError(f"{path}: expected at most {MAX_MANIFEST_BYTES} bytes, found more")
+        return text
     except OSError as error:
         raise ManifestError(f"{path}: {error.strerror}") from None
     except UnicodeDecodeError as error:

@@ -9,6 +9,7 @@ from ctypes import c_void_p
 from typing import Any
 
 from nojit.cuda import driver
+from nojit.cuda.launch_config import retry_launch
 from nojit.cuda.packing import BUFFER, CODES, Packing, grid_of
 from nojit.cuda.unrolled import Unrolled
 from nojit.errors import ArgumentError
@@ -17,9 +18,6 @@ from nojit.format.expr import Formulas
 from nojit.format.plan import Launch, Plan
 
 _GRID_LIMITS = (2**31 - 1, 65535, 65535)
-
-# From cuda.h.
-_INVALID_CONTEXT, _INVALID_HANDLE = 201, 400
 
 # It takes what its `varying` names. It owns the memory that the driver reads, so it serves one thread.
 Launcher = Callable[..., None]
@@ -83,13 +81,9 @@ class _Template:
     def _write_launch(self, function: c_void_p) -> None:
         code = self._code
         config, extra = code.blank(), code.blank()
-        launch, retry = code.name(driver.library().cuLaunchKernelEx), code.name(self._retry)
+        launch, retry = (
+            code.name(driver.library().cuLaunchKernelEx),
+            code.name(functools.partial(retry_launch, self._gpu)),
+        )
         arguments = f"{config}, {code.name(function)}, None, {extra}"
         code.add(f"if status := {launch}({arguments}): {retry}(status, {arguments})")
-
-    def _retry(self, status: int, *arguments: c_void_p | None) -> None:
-        """A new thread has no context. That is rare, so it is cheaper to be refused than to ask at every call."""
-        if status not in (_INVALID_CONTEXT, _INVALID_HANDLE):
-            raise driver.failure(driver.library(), "cuLaunchKernelEx", status)
-        with self._gpu.made_current():
-            driver.call("cuLaunchKernelEx", *arguments)

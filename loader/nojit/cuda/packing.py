@@ -1,11 +1,11 @@
 """Where a plan's numbers lie in the memory that `cuLaunchKernelEx` reads. It is worked out once, for all sizes."""
 
-import ctypes
 import itertools
 import struct
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
+from nojit.cuda import launch_config
 from nojit.errors import ArgumentError, CorruptBundleError
 from nojit.format.expr import Expr, Formulas, show
 from nojit.format.plan import Argument, Kernel, Launch
@@ -15,11 +15,9 @@ BUFFER, STREAM = "$buffer", "$stream"
 
 CODES = {"ptr": "Q", "u1": "?", "i32": "i", "u32": "I", "i64": "q", "u64": "Q", "fp32": "f", "fp64": "d"}
 
-# From cuda.h. A CUlaunchAttribute is an id and, at byte 8, a union of 64 bytes.
+# From cuda.h.
 _BUFFER_POINTER, _BUFFER_SIZE, _END = 1, 2, 0
-_PROGRAMMATIC_STREAM_SERIALIZATION = 6
-_START_EARLY = ctypes.create_string_buffer(struct.pack("i4xi60x", _PROGRAMMATIC_STREAM_SERIALIZATION, 1))
-_CONFIG_BYTES, _EXTRA_BYTES = 56, 40
+_CONFIG_BYTES, _EXTRA_BYTES = launch_config.CONFIG.size, 40
 
 
 class Field(NamedTuple):
@@ -83,8 +81,7 @@ def _fields(launch: Launch, start: int, varying: Sequence[str]) -> list[Field]:
     return [
         *(Field("u32", value) for value in (*grid_of(launch), kernel.threads, 1, 1, kernel.shared_bytes)),
         Field("ptr", varying=varying.index(STREAM)),
-        Field("ptr", ctypes.addressof(_START_EARLY)),
-        Field("u32", int(kernel.starts_early)),
+        *map(Field, ("ptr", "u32"), launch_config.attributes(kernel)),
         *(Field("ptr", value) for value in extra),
         *parameters,
         Field("u64", size),

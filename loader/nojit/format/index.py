@@ -13,6 +13,7 @@ from nojit.errors import CorruptBundleError, IncompatibleBundleError
 from nojit.format.blobs import Blob, read_file
 from nojit.format.dtypes import ITEMSIZES
 from nojit.format.plan import Kernel, Plan
+from nojit.format.recorded import Recorded, RecordedKernel
 from nojit.format.schema import Count, SchemaError, decode, encode
 from nojit.format.signature import Array, Signature
 
@@ -112,16 +113,24 @@ class TargetEntry:
     # The toolchain and hardware that the artifacts were built with and for.
     fingerprint: dict[str, str]
     ops: dict[str, OpEntry]
+    recorded: Recorded | None = None
 
     def kernels(self) -> list[Kernel]:
-        return [kernel for op in self.ops.values() for kernel in op.kernels()]
+        of_ops = [kernel for op in self.ops.values() for kernel in op.kernels()]
+        return of_ops + [kernel for each in self.recorded_kernels().values() for kernel in each.cubins]
+
+    def recorded_kernels(self) -> dict[str, RecordedKernel]:
+        return self.recorded.kernels if self.recorded else {}
 
     def is_lowered_only(self) -> bool:
         """Tell whether some bucket has an exported module but no executable."""
         return any(variant.export and not variant.executable for op in self.ops.values() for variant in op.variants)
 
     def blobs(self) -> set[Blob]:
-        return {blob for op in self.ops.values() for variant in op.variants for _, blob in op.artifacts(variant)}
+        blobs = {blob for op in self.ops.values() for variant in op.variants for _, blob in op.artifacts(variant)}
+        for each in self.recorded_kernels().values():
+            blobs |= {each.source, each.table, *(kernel.cubin for kernel in each.cubins)}
+        return blobs
 
 
 class Index(Mapping[str, TargetEntry]):

@@ -27,11 +27,16 @@ class Kernel:
     shared_bytes: int
     # Programmatic dependent launch: the kernel may start before the one ahead of it ends.
     starts_early: bool = False
-    # Triton's global scratch for each program, which a plan has already counted in its own.
+    # Triton's global scratch for each thread block. A launch plan counts it in its own.
     scratch_bytes: int = 0
-    # For each thread. Only `nojit inspect` reads these.
+    # For each thread.
     registers: int = 0
     spill_bytes: int = 0
+    scratch_align: int = 1
+    # Triton's `num_ctas`: each program is a cluster of this many thread blocks.
+    cluster_size: Count = 1
+    # All programs must be on the GPU at once, so that they can wait for each other.
+    cooperative: bool = False
 
     def __post_init__(self) -> None:
         if not (self.name.isascii() and 0 <= self.shared_bytes < 2**31):

@@ -7,17 +7,21 @@ import sys
 import tempfile
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from types import ModuleType
+from types import ModuleType, SimpleNamespace
 from typing import Any
 
 import triton
 from triton._C.libtriton import ir, native_specialize_impl
 from triton.backends.compiler import BaseBackend, GPUTarget
 from triton.backends.nvidia.compiler import get_ptxas, sm_arch_from_capability
+from triton.backends.nvidia.driver import TMA_DTYPE_DEVICE_TO_HOST
 from triton.compiler import ASTSource, make_backend
+from triton.compiler.code_generator import CodeGenerator
 from triton.experimental.gluon._runtime import GluonASTSource
+from triton.runtime import driver
 from triton.runtime.jit import JITFunction, KernelInterface, create_function_from_signature
 
+from nojit.format.recorded import TensorMap
 from nojit_aot.errors import BuildError
 
 # As MLIR prints one. It escapes a quote as \22.
@@ -47,7 +51,8 @@ class Specialized:
         ir.load_dialects(context)
         backend.load_dialects(context)
         builtins = backend.get_codegen_implementation(self.options), backend.get_module_map()
-        module = self.source.make_ir(self.target, self.options, *builtins, context)
+        with _replacing(driver, "_active", _driver_for(self.target)):
+            module = self.source.make_ir(self.target, self.options, *builtins, context)
         return _number_helpers(str(module.str_nodebug()))
 
     @property
@@ -55,12 +60,59 @@ class Specialized:
         """Triton's name for each parameter's type, in order; a tuple for a tuple."""
         return dict(self.source.signature)
 
-    def compile(self) -> Any:
-        """No build path gets into the cubin, and nothing is read from or left in the user's Triton cache."""
+    def compile(self, as_the_jit: bool = False) -> Any:
+        """Compile without the user's Triton cache. Line information holds paths, so only `as_the_jit` keeps it."""
         with tempfile.TemporaryDirectory() as folder, triton.knobs.cache.scope(), triton.knobs.compilation.scope():
             triton.knobs.cache.dir = folder
-            triton.knobs.compilation.disable_line_info = True
-            return triton.compile(self.source, self.target, vars(self.options))
+            triton.knobs.compilation.disable_line_info = not as_the_jit
+            with _replacing(driver, "_active", _driver_for(self.target)):
+                return triton.compile(self.source, self.target, vars(self.options))
+
+
+def _driver_for(target: Any) -> Any:
+    """Stand in for Triton's driver, which a kernel asks for its target through `tl.target_info`."""
+    return SimpleNamespace(get_current_target=lambda: target)
+
+
+@contextlib.contextmanager
+def _replacing(owner: Any, name: str, value: Any) -> Iterator[None]:
+    original = getattr(owner, name)
+    setattr(owner, name, value)
+    try:
+        yield
+    finally:
+        setattr(owner, name, original)
+
+
+@contextlib.contextmanager
+def names_read() -> Iterator[set[str]]:
+    """Collect the names that Triton's front end reads in a kernel's own body. It skips branches on false constexprs."""
+    names, visit = set(), CodeGenerator.visit_Name
+
+    def noting(generator: Any, node: Any) -> Any:
+        if generator.is_kernel:
+            names.add(node.id)
+        return visit(generator, node)
+
+    with _replacing(CodeGenerator, "visit_Name", noting):
+        yield names
+
+
+def tensor_maps(compiled: Any) -> list[TensorMap]:
+    """Describe the tensor descriptors that a compiled kernel takes from the host."""
+    descriptors = compiled.metadata.tensordesc_meta or ()
+    if any(each.get("is_im2col") for each in descriptors):
+        raise BuildError(f"{compiled.name} takes an im2col tensor descriptor, and only tiled ones can be launched")
+    return [
+        TensorMap(
+            TMA_DTYPE_DEVICE_TO_HOST[it["elem_type"]],
+            it["elem_size"],
+            tuple(it["block_size"]),
+            it["swizzle"],
+            it["fp4_padded"],
+        )
+        for it in descriptors
+    ]
 
 
 def _number_helpers(program: str) -> str:
@@ -100,11 +152,8 @@ def intercept_launches(handler: Callable[..., None]) -> Iterator[None]:
     def launcher(kernel: Any, grid: Any) -> Callable[..., None]:
         return lambda *args, **kwargs: handler(kernel, grid, args, kwargs)
 
-    original, KernelInterface.__getitem__ = KernelInterface.__getitem__, launcher
-    try:
+    with _replacing(KernelInterface, "__getitem__", launcher):
         yield
-    finally:
-        KernelInterface.__getitem__ = original
 
 
 def name_arguments(kernel: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
@@ -119,10 +168,23 @@ def name_arguments(kernel: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -
 
 def specialize(kernel: Any, arguments: dict[str, Any], options: dict[str, Any], capability: int) -> Specialized:
     """Apply the JIT's own rules to sample arguments, so that the cubin is the one that the JIT would make."""
-    target = GPUTarget("cuda", capability, 32)
-    backend = make_backend(target)
+    binder = create_function_from_signature(kernel.signature, kernel.params, make_backend(_target(capability)))
+    values, specialization, _ = binder(**arguments)
+    described = {name: (value, *learnt) for (name, value), learnt in zip(values.items(), specialization, strict=True)}
+    return specialize_as(kernel, described, options, capability)
+
+
+def specialize_as(
+    kernel: Any, arguments: dict[str, tuple[Any, Any, Any]], options: dict[str, Any], capability: int
+) -> Specialized:
+    """Specialize a kernel, given each argument's value, and the type and hint that the JIT gives it."""
+    backend = make_backend(target := _target(capability))
     options = options | {"debug": options.get("debug", kernel.debug) or triton.knobs.runtime.debug}
-    binder = create_function_from_signature(kernel.signature, kernel.params, backend)
-    parsed, types, constants, hints = kernel._pack_args(backend, options, *binder(**arguments, **options))
+    values, specialization = {name: it[0] for name, it in arguments.items()}, [it[1:] for it in arguments.values()]
+    parsed, types, constants, hints = kernel._pack_args(backend, options, values, specialization, options)
     source = (GluonASTSource if kernel.is_gluon() else ASTSource)(kernel, types, constants, hints)
     return Specialized(source, parsed, target)
+
+
+def _target(capability: int) -> Any:
+    return GPUTarget("cuda", capability, 32)

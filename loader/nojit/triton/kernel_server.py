@@ -1,0 +1,238 @@
+"""Serve the launches of one `JITFunction`: match it to a recorded kernel, and each launch to a variant."""
+
+import copy
+import json
+import threading
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
+
+import triton
+
+from nojit.cuda import compatibility, driver
+from nojit.errors import CorruptBundleError, IncompatibleBundleError
+from nojit.format.blobs import Blob
+from nojit.format.recorded import SLOW_KINDS, BuiltVariant, Definition, Recorded, VariantTable
+from nojit.format.schema import SchemaError, decode
+from nojit.triton import guards, matching, triton_private
+from nojit.triton.bound_launch import BoundLaunch
+from nojit.triton.capture import CaptureError, KernelCapture
+from nojit.triton.compiled import ServedKernel
+from nojit.triton.launches import Launch, describe_launch
+from nojit.triton.misses import Misses, NotBuilt
+
+# For each guard. Only a program that keeps making new streams or constants comes near it.
+_MOST_KEYS = 4096
+
+
+class Catalog(NamedTuple):
+    """What all the kernel servers of a process share."""
+
+    recorded: Recorded
+    fingerprint: Mapping[str, str]
+    blobs: Mapping[Blob, bytes]
+    exact: bool
+    misses: Misses
+    # Triton's own `JITFunction.run`.
+    jit_run: Callable[..., Any]
+
+    def parse(self, kind: Any, blob: Blob) -> Any:
+        try:
+            return decode(kind, json.loads(self.blobs[blob]))
+        except (ValueError, RecursionError, SchemaError) as error:
+            raise CorruptBundleError(f"{blob.path}: not a recorded kernel's table: {error}") from None
+
+
+class _Guard(NamedTuple):
+    launch: Callable[..., Any]
+    table: guards.Table
+    # The keys that no variant serves, which Triton has compiled.
+    missed: set[tuple[Any, ...]]
+
+
+class _PerThread(threading.local):
+    """Each thread has its own guards, because a `BoundLaunch` owns the memory that the driver reads."""
+
+    def __init__(self, first: Callable[..., Any]) -> None:
+        # The newest guard. It hands a launch of other types to the one before it, and the oldest to the server.
+        self.launch = first
+
+
+class KernelServer:
+    def __init__(self, kernel: Any, catalog: Catalog) -> None:
+        self.kernel, self.catalog = kernel, catalog
+        self.name = f"{kernel.__module__}:{kernel.fn.__qualname__}"
+        self._identify()
+
+    def refresh(self) -> None:
+        """Match the kernel again if its source, a helper or a global has changed."""
+        if self.capture and not self.capture.is_current():
+            self._identify()
+
+    def run(self, grid: Any, args: tuple[Any, ...], kwargs: Mapping[str, Any], stream: int | None = None) -> Any:
+        """Launch, calling the launch hooks that profilers set."""
+        runtime = triton.knobs.runtime
+        if not (has_hook(runtime.launch_enter_hook) or has_hook(runtime.launch_exit_hook)):
+            return self.thread.launch(grid, *args, _nj_stream=stream, **kwargs)
+        try:
+            launch, variant = self._resolve(args, kwargs)
+        except NotBuilt:
+            return self.thread.launch(grid, *args, _nj_stream=stream, **kwargs)  # Triton calls the hooks itself
+        device, current = self._device_and_stream(stream)
+        compiled, named = self._compiled(variant, device), {leaf.path: leaf.value for leaf in launch.leaves}
+        described = grid(named) if callable(grid) else grid, compiled.metadata, named
+        metadata = triton_private.launch_metadata(
+            compiled.name, compiled.function, current, self.kernel.launch_metadata, *described
+        )
+        if runtime.launch_enter_hook:
+            runtime.launch_enter_hook(metadata)
+        self.thread.launch(grid, *args, _nj_stream=stream, **kwargs)
+        if runtime.launch_exit_hook:
+            runtime.launch_exit_hook(metadata)
+        return compiled
+
+    def warm_up(self, grid: Any, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Any:
+        """Put the variant for these arguments on the device, as `kernel.warmup` would compile it."""
+        try:
+            launch, variant = self._resolve(args, kwargs)
+        except NotBuilt as miss:
+            self.catalog.misses.miss(self.name, self.capture, miss)
+            return self._run_jit(grid, args, kwargs, warmup=True)
+        self._is_slow(launch, variant)
+        return self._compiled(variant, self._device_and_stream(None)[0])
+
+    def _identify(self) -> None:
+        catalog = self.catalog
+        self.thread = _PerThread(self._without_guard)
+        self._served: dict[tuple[int, int], ServedKernel] = {}
+        # Guards know some constants by their ids, which must not be reused.
+        self._constants: list[Any] = []
+        try:
+            self.capture: KernelCapture | None = KernelCapture(self.kernel)
+        except CaptureError as error:
+            self.capture, self.entry, self._absence = None, None, f"it cannot be recorded: {error}"
+        else:
+            self.name, self.entry = self.capture.name, catalog.recorded.kernels.get(self.capture.digest)
+            self._absence = "it was not recorded"
+            for other in () if self.entry else catalog.recorded.kernels.values():
+                if other.name == self.name:
+                    recorded = catalog.parse(dict[str, Definition], other.source)
+                    self._absence = matching.explain_source(recorded, self.capture.definitions)
+        self.table: VariantTable = catalog.parse(VariantTable, self.entry.table) if self.entry else VariantTable(())
+        self.counts = catalog.misses.counts(self.name)
+
+    def _resolve(self, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> tuple[Launch, BuiltVariant]:
+        """Return the variant for a launch, or raise `NotBuilt`."""
+        self.refresh()
+        if mismatch := self.catalog.recorded.toolchain.mismatch(triton_private.toolchain()):
+            raise IncompatibleBundleError(f"{self.name}: the bundle's kernels were {mismatch}")
+        if self.capture is None:
+            raise NotBuilt(self._absence)
+        try:
+            launch = describe_launch(self.kernel, self.capture, args, kwargs)
+        except CaptureError as error:
+            raise NotBuilt(f"this launch cannot be recorded: {error}") from None
+        if self.entry is None:
+            raise NotBuilt(self._absence, launch)
+        variants, exact = self.table.variants, self.catalog.exact
+        if (variant := matching.choose_variant(variants, launch.specialization, exact)) is None:
+            raise NotBuilt(matching.explain_variant(variants, launch.specialization, exact), launch)
+        return launch, variant
+
+    def _without_guard(self, grid: Any, /, *args: Any, _nj_stream: int | None = None, **kwargs: Any) -> Any:
+        """Serve a launch whose argument types no guard of this thread takes: make that guard, and launch through it."""
+        self.refresh()
+        leaves, _ = triton_private.specialize(self.kernel, args, kwargs)
+        thread, watches, read = self.thread, [], frozenset(self.kernel.arg_names)
+        if self.capture:
+            watches, read = list(self.capture.watches), self.capture.parameters_read
+        older, table, missed = thread.launch, guards.Table(), set[tuple[Any, ...]]()
+
+        def unknown(key: Any, grid: Any, args: tuple[Any, ...], kwargs: dict[str, Any], stream: int | None) -> Any:
+            return self._with_new_key(_Guard(launch, table, missed), key, grid, args, kwargs, stream)
+
+        def otherwise(grid: Any, args: tuple[Any, ...], kwargs: dict[str, Any], stream: int | None) -> Any:
+            return older(grid, *args, _nj_stream=stream, **kwargs)
+
+        thread.launch = launch = guards.make_guard(self.kernel, leaves, read, watches, table, unknown, otherwise)
+        return launch(grid, *args, _nj_stream=_nj_stream, **kwargs)
+
+    def _with_new_key(
+        self, guard: _Guard, key: Any, grid: Any, args: tuple[Any, ...], kwargs: dict[str, Any], stream: int | None
+    ) -> Any:
+        kwargs = {name: value for name, value in kwargs.items() if value is not None or name in self.kernel.arg_names}
+        if key in guard.missed and not self.catalog.misses.probing.active:
+            self.counts.misses += 1
+            return self._launch_with_jit(grid, args, kwargs, stream)
+        self._constants += [value for value in (*args, *kwargs.values()) if callable(value)]
+        try:
+            launch, variant = self._resolve(args, kwargs)
+        except NotBuilt as miss:
+            self.catalog.misses.miss(self.name, self.capture, miss)
+            guard.missed.add(key)
+            return self._launch_with_jit(grid, args, kwargs, stream)
+        if launch.watches and self.capture and not set(map(_identity, launch.watches)) <= self._watched():
+            # A function among the arguments is part of the kernel, so guards must watch its globals too.
+            self.capture.watches += launch.watches
+            self.thread = _PerThread(self._without_guard)
+            return self.thread.launch(grid, *args, _nj_stream=stream, **kwargs)
+        device, current = self._device_and_stream(stream)
+        compiled = self._compiled(variant, device)
+        assert self.entry is not None
+        bound = BoundLaunch(
+            variant, self.entry.cubins[variant.cubin], compiled.function, launch.leaves, device, current
+        )
+        bound.compiled, bound.counter = (
+            compiled,
+            self.counts.slow if self._is_slow(launch, variant) else self.counts.hits,
+        )
+        if len(guard.table) >= _MOST_KEYS:
+            guard.table.clear()
+        guard.table[key] = bound
+        return guard.launch(grid, *args, _nj_stream=stream, **kwargs)
+
+    def _watched(self) -> set[tuple[int, str, int]]:
+        return set(map(_identity, self.capture.watches if self.capture else ()))
+
+    def _is_slow(self, launch: Launch, variant: BuiltVariant) -> bool:
+        """Report a launch that gets one of the slow fallbacks, and tell whether this is one."""
+        if variant.kind not in SLOW_KINDS or not (lost := matching.lost_hints(variant, launch.specialization)):
+            return False
+        self.catalog.misses.slow(self.capture, launch, variant.kind, lost)
+        return True
+
+    def _run_jit(self, grid: Any, args: tuple[Any, ...], kwargs: Mapping[str, Any], warmup: bool) -> Any:
+        kernel = self.kernel
+        if kernel.pre_run_hooks:  # they have been called already
+            kernel = copy.copy(kernel)
+            kernel.pre_run_hooks = []
+        return self.catalog.jit_run(kernel, *args, grid=grid, warmup=warmup, **kwargs)
+
+    def _launch_with_jit(self, grid: Any, args: tuple[Any, ...], kwargs: Mapping[str, Any], stream: int | None) -> Any:
+        compiled = self._run_jit(grid, args, kwargs, warmup=stream is not None)
+        if stream is not None:  # from a `ServedKernel`, which is given every argument by position
+            compiled[(*grid, 1, 1)[:3]](*args, stream=stream)
+        return compiled
+
+    def _compiled(self, variant: BuiltVariant, gpu: driver.Device) -> ServedKernel:
+        if (key := (id(variant), gpu.ordinal)) not in self._served:
+            if self.entry is None or not 0 <= variant.cubin < len(self.entry.cubins):
+                raise CorruptBundleError(f"index.json: {self.name} has no cubin {variant.cubin}")
+            kernel = self.entry.cubins[variant.cubin]
+            if refusal := compatibility.refusal(self.catalog.fingerprint, [kernel], gpu):
+                raise IncompatibleBundleError(f"{self.name}: {refusal}")
+            self._served[key] = ServedKernel(variant, kernel, self.catalog.blobs[kernel.cubin], gpu, self.run)
+        return self._served[key]
+
+    def _device_and_stream(self, stream: int | None) -> tuple[driver.Device, int]:
+        current_device, current_stream = triton_private.device_and_stream()
+        ordinal = current_device()
+        return driver.device(ordinal), current_stream(ordinal) if stream is None else stream
+
+
+def has_hook(hook: Any) -> bool:
+    """A launch hook is None, a function, or a chain of functions, which is usually empty."""
+    return bool(getattr(hook, "calls", hook))
+
+
+def _identity(watch: Any) -> tuple[int, str, int]:
+    return id(watch.holder), watch.name, id(watch.value)

@@ -1,0 +1,144 @@
+"""Take over Triton's call sites in this process, and send their launches to a bundle's cubins."""
+
+import functools
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from types import MethodType
+from typing import Any, Self
+
+import triton
+from triton.runtime.autotuner import Autotuner, Heuristics
+
+from nojit.cuda import driver
+from nojit.errors import IncompatibleBundleError
+from nojit.format.blobs import Blob
+from nojit.format.index import TargetEntry
+from nojit.triton import triton_private
+from nojit.triton.autotuning import TunerServer
+from nojit.triton.kernel_server import Catalog, KernelServer
+from nojit.triton.misses import Misses, NotBuilt
+
+# Gives the target's entry and its blobs. It is called at the first launch, since loading a bundle starts CUDA.
+Source = Callable[[], tuple[TargetEntry, Mapping[Blob, bytes]]]
+
+
+class TritonServing:
+    """Serves until `stop`, or until the end of a `with` block. See `Bundle.serve_triton` for the arguments."""
+
+    def __init__(self, source: Source, strict: bool, exact: bool, misses: Path | None) -> None:
+        self._source, self._exact, self._misses = source, exact, Misses(strict, misses)
+        self._jit_run = triton.JITFunction.run
+        self._patches = triton_private.Patches(
+            [*self._replacements(), *triton_private.patches_to_spare_gcc(_device_properties)]
+        )
+
+    def stats(self) -> dict[str, Any]:
+        """Count this process's launches: `hits`, `slow` and `misses`, in all and for each of `kernels`.
+
+        `inductor` counts the kernels that `torch.compile` passed to Triton's compiler.
+        """
+        return self._misses.summary()
+
+    def stop(self) -> None:
+        """Give the call sites back to Triton."""
+        self._patches.undo()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.stop()
+
+    @functools.cached_property
+    def _catalog(self) -> Catalog:
+        entry, blobs = self._source()
+        if entry.recorded is None:
+            raise IncompatibleBundleError("the bundle has no recorded kernels for this GPU; `nojit record` makes them")
+        return Catalog(entry.recorded, entry.fingerprint, blobs, self._exact, self._misses, self._jit_run)
+
+    def _replacements(self) -> list[tuple[Any, str, Any]]:
+        """The functions here are on the path of every launch, so they are closures, and as short as they can be."""
+        jit_getitem, compile = triton.JITFunction.__getitem__, triton.compile
+        tuner_run, tuner_warmup, heuristics_run = Autotuner.run, Autotuner.warmup, Heuristics.run
+        runtime, is_dynamo_tracing = triton.knobs.runtime, triton_private.is_dynamo_tracing
+        enter_hook, exit_hook = triton_private.empty_launch_hooks()
+        # By the id of a kernel or a tuner, which its server keeps alive.
+        kernels: dict[int, KernelServer] = {}
+        tuners: dict[int, TunerServer] = {}
+
+        def server_of(kernel: Any) -> KernelServer:
+            return kernels.get(id(kernel)) or kernels.setdefault(id(kernel), KernelServer(kernel, self._catalog))
+
+        def tuner_server_of(tuner: Any) -> TunerServer | None:
+            if id(tuner) not in tuners and (kernel := triton_private.innermost(tuner)) is not None:
+                tuners[id(tuner)] = TunerServer(tuner, server_of(kernel), forward)
+            return tuners.get(id(tuner))
+
+        def guard_of(kernel: Any) -> Any:
+            """Return the kernel's call guard, unless something must run around its launch."""
+            server = kernels.get(id(kernel))
+            if server is None or kernel.pre_run_hooks or "run" in kernel.__dict__ or type(kernel).run is not run:
+                return None
+            if runtime.launch_enter_hook is not enter_hook or runtime.launch_exit_hook is not exit_hook:
+                return None
+            return None if enter_hook.calls or exit_hook.calls else server.thread.launch
+
+        def getitem(kernel: Any, grid: Any) -> Any:
+            guard = guard_of(kernel)
+            return jit_getitem(kernel, grid) if guard is None or grid is None else MethodType(guard, grid)
+
+        def run(kernel: Any, /, *args: Any, grid: Any, warmup: bool, **kwargs: Any) -> Any:
+            for hook in kernel.pre_run_hooks:
+                hook(*args, **kwargs)
+            server = server_of(kernel)
+            return server.warm_up(grid, args, kwargs) if warmup else server.run(grid, args, kwargs)
+
+        def forward(inner: Any, args: tuple[Any, ...], kwargs: dict[str, Any], named: dict[str, Any]) -> Any:
+            """Launch what a wrapper wraps. Where `inner.run` is ours, skip it, which spares a copy of `kwargs`."""
+            if (guard := guard_of(inner)) and not kwargs["warmup"]:
+                del kwargs["warmup"]
+                return guard(kwargs.pop("grid"), *args, **kwargs)
+            if type(inner) is Autotuner and "run" not in inner.__dict__ and (server := tuners.get(id(inner))):
+                return server.run(args, kwargs, named)
+            return inner.run(*args, **kwargs)
+
+        def run_heuristics(wrapper: Any, /, *args: Any, **kwargs: Any) -> Any:
+            if is_dynamo_tracing():
+                return heuristics_run(wrapper, *args, **kwargs)
+            named = dict(zip(wrapper.arg_names, args, strict=False), **kwargs)
+            for name, heuristic in wrapper.values.items():
+                named[name] = kwargs[name] = heuristic(named)
+            return forward(wrapper.fn, args, kwargs, named)
+
+        def run_tuner(tuner: Any, /, *args: Any, **kwargs: Any) -> Any:
+            if is_dynamo_tracing() or (server := tuners.get(id(tuner)) or tuner_server_of(tuner)) is None:
+                return tuner_run(tuner, *args, **kwargs)
+            return server.run(args, kwargs, dict(zip(tuner.arg_names, args, strict=False), **kwargs))
+
+        def warm_up_tuner(tuner: Any, /, *args: Any, **kwargs: Any) -> Any:
+            server = tuner_server_of(tuner)
+            return server.warm_up(args, kwargs) if server else tuner_warmup(tuner, *args, **kwargs)
+
+        def compile_directly(source: Any, *args: Any, **kwargs: Any) -> Any:
+            if triton_private.is_from_inductor(source):
+                self._misses.inductor += 1
+            else:
+                reason = NotBuilt("the program passes it to triton.compile itself")
+                self._misses.miss(triton_private.name_of_source(source), None, reason)
+            return compile(source, *args, **kwargs)
+
+        return [
+            (triton.JITFunction, "__getitem__", getitem),
+            (triton.JITFunction, "run", run),
+            (Heuristics, "run", run_heuristics),
+            (Autotuner, "run", run_tuner),
+            (Autotuner, "warmup", warm_up_tuner),
+            (triton, "compile", compile_directly),
+        ]
+
+
+def _device_properties(ordinal: int) -> dict[str, int]:
+    """Answer `driver.active.utils.get_device_properties`. The numbers are those of CUdevice_attribute in cuda.h."""
+    attributes = {"max_shared_mem": 97, "max_num_regs": 12, "multiprocessor_count": 16, "warpSize": 10}
+    attributes |= {"sm_clock_rate": 13, "mem_clock_rate": 36, "mem_bus_width": 37}
+    return {name: driver.device(ordinal).attribute(number) for name, number in attributes.items()}
