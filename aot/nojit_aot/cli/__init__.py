@@ -8,7 +8,7 @@ import click
 
 import nojit
 
-_COMMANDS = ("build", "cache", "diff", "init", "inspect", "pack", "plan", "record", "run", "tune", "verify")
+_COMMANDS = ("build", "cache", "diff", "init", "inspect", "pack", "plan", "record", "run", "sweep", "tune", "verify")
 
 
 class _Commands(click.Group):
