@@ -72,6 +72,33 @@ def total(make, count, *, negate=False, dtype=torch.int32):
     return out, (x.sum(0, keepdim=True) * (-1 if negate else 1)).to(dtype)
 
 
+@triton.heuristics({"EVEN": lambda named: named["count"] % 256 == 0, "num_warps": lambda named: 2})
+@triton.jit
+def fill_kernel(out, count, EVEN: tl.constexpr, value=7, BLOCK: tl.constexpr = 256):
+    at = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
+    tl.store(out + at, value, None if EVEN else at < count)
+
+
+def fill(make, count):
+    out = make(torch.empty(count))
+    fill_kernel[lambda named: (triton.cdiv(count, named["BLOCK"]),)](out, count=count)
+    return out, torch.full_like(out, 7)
+
+
+@triton.heuristics({"EVEN": lambda named: named["count"] % 256 == 0})
+@triton.autotune([triton.Config({"BLOCK": size}) for size in (32, 256)], key=["count"])
+@triton.jit
+def copy_kernel(x, out, count, EVEN: tl.constexpr, BLOCK: tl.constexpr):
+    at = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
+    tl.store(out + at, tl.load(x + at, None if EVEN else at < count), None if EVEN else at < count)
+
+
+def copy(make, count, *, offset=0):
+    x, out = make(torch.randn(count + offset))[offset:], make(torch.empty(count))
+    copy_kernel[lambda named: (triton.cdiv(count, named["BLOCK"]),)](make(x), out, count)
+    return out, x
+
+
 @triton.jit
 def mixed_kernel(
     source,
@@ -161,4 +188,5 @@ def with_gluon(make, count):
     return out, x * math.pi
 
 
-CASES = [scale, total, mixed, host_descriptors, device_descriptors, dependent, clustered, cooperative, with_gluon]
+CASES = [scale, total, fill, copy, mixed, host_descriptors, device_descriptors]
+CASES += [dependent, clustered, cooperative, with_gluon]

@@ -94,7 +94,7 @@ class RecordingBuild:
         parts = (dict(sorted(it.items())) for it in (wanted.specialization.arguments, wanted.specialization.options))
         arguments = _source(kernel), Specialization(*parts), self._toolchain.arch, required
         subject = f"{kernel.name} for {self.target} ({wanted.kind} variant {wanted.specialization.digest()[:8]})"
-        job = self._builder.jobs.job(subject, self.target, "recorded:compile", arguments, arguments)
+        job = self._builder.jobs.job(subject, self.target, "recorded:compile", arguments, (arguments, self._toolchain))
         return replace(job, optional=not required)
 
     def _kernel(self, digest: str) -> RecordedKernel:

@@ -1,21 +1,38 @@
 """Serve `triton.autotune` from the recorded choices. Nothing is ever benchmarked."""
 
-import dataclasses
+import contextlib
+import itertools
 from collections.abc import Callable, Iterable
-from typing import Any
+from dataclasses import replace
+from typing import Any, NamedTuple
 
 from triton.compiler.errors import CompileTimeAssertionFailure
 from triton.runtime.errors import OutOfResources, PTXASError
 
 from nojit.format.recorded import Choice
-from nojit.triton import matching, triton_private
+from nojit.triton import triton_private
 from nojit.triton.capture import CaptureError
 from nojit.triton.kernel_server import KernelServer
 from nojit.triton.launches import describe_config, describe_key
 from nojit.triton.misses import NotBuilt
 
-# Launches what a wrapper wraps: (its `fn`, args, kwargs, all arguments by name).
-Forward = Callable[[Any, tuple[Any, ...], dict[str, Any], dict[str, Any]], Any]
+# Launches what a wrapper wraps: (its `fn`, args, kwargs, all arguments by name if the caller has them).
+Forward = Callable[[Any, tuple[Any, ...], dict[str, Any], dict[str, Any] | None], Any]
+
+_UNUSABLE_CONFIG = OutOfResources, CompileTimeAssertionFailure, PTXASError
+# For `map(getattr, ...)`, which is faster than a comprehension.
+_DTYPE, _NONE = itertools.repeat("dtype"), itertools.repeat(None)
+
+
+class _Known(NamedTuple):
+    """What a tuner does for one key."""
+
+    # As in `tuner.cache`.
+    key: tuple[Any, ...]
+    config: Any
+    keywords: dict[str, Any]
+    # The other recorded choices, nearest first. One of them may be built for constexprs that `config` is not.
+    others: list[Any]
 
 
 class TunerServer:
@@ -23,37 +40,39 @@ class TunerServer:
 
     def __init__(self, tuner: Any, server: KernelServer, forward: Forward) -> None:
         self.tuner, self.server, self._forward = tuner, server, forward
-        # From a key that is quick to make to Triton's own key, the config, and the config's keywords.
-        self._known: dict[tuple[Any, ...], tuple[Any, Any, dict[str, Any]]] = {}
+        self._probing = server.catalog.misses.probing
+        # By a key that is quicker to make than Triton's.
+        self._known: dict[tuple[Any, ...], _Known] = {}
         # By the id of a config, which is kept with it.
-        self._described: dict[int, tuple[Any, dict[str, str]]] = {}
+        self._described: dict[int, tuple[Any, frozenset[tuple[str, str]]]] = {}
 
     def run(self, args: tuple[Any, ...], kwargs: dict[str, Any], named: dict[str, Any]) -> Any:
         """Launch. `named` has `args` by name, and `kwargs`."""
         tuner = self.tuner
         if len(tuner.configs) == 1:
             return self._launch(tuner.configs[0], tuner.configs[0].all_kwargs(), args, kwargs, named)
-        quick = (*map(named.get, tuner.keys), *[getattr(value, "dtype", None) for value in named.values()])
+        quick = (*map(named.get, tuner.keys), *map(getattr, named.values(), _DTYPE, _NONE))
         # A subclass may put configs of its own into the cache, at any time.
-        if (known := self._known.get(quick)) and tuner.cache.get(known[0]) is known[1]:
-            return self._launch(known[1], known[2], args, kwargs, named)
-        if (key := triton_private.autotune_key(tuner, named)) in tuner.cache:
-            config = tuner.cache[key]
-            compiled = self._launch(config, config.all_kwargs(), args, kwargs, named)
-        else:
-            config, compiled = self._choose_and_launch(args, kwargs, named)
-            tuner.cache[key] = config
-        self._known[quick] = key, config, config.all_kwargs()
-        return compiled
+        if (known := self._known.get(quick)) is None or tuner.cache.get(known.key) is not known.config:
+            known = self._known[quick] = self._choose(args, kwargs, named)
+        self._probing.active = True
+        try:
+            return self._launch(known.config, known.keywords, args, kwargs, named)
+        except NotBuilt:
+            pass
+        finally:
+            self._probing.active = False
+        for config in known.others:
+            with contextlib.suppress(NotBuilt):
+                return self._probe(self._launch, config, config.all_kwargs(), args, kwargs, named)
+        return self._compile(quick, args, kwargs, named)
 
     def warm_up(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any]:
         """Load the configs that were built. Triton would compile them all, but only winners are ever launched."""
         warmed = []
         for config in self._allowed(args, kwargs):
-            try:
+            with contextlib.suppress(NotBuilt):
                 warmed.append(self._probe(self.tuner.fn.warmup, *args, **kwargs, **config.all_kwargs()))
-            except NotBuilt:
-                continue
         return warmed
 
     def _launch(
@@ -64,46 +83,56 @@ class TunerServer:
         kwargs: dict[str, Any],
         named: dict[str, Any],
     ) -> Any:
-        self.tuner.best_config, named = config, named | keywords
+        self.tuner.best_config = config
         if config.pre_hook is not None:
-            config.pre_hook(named)
-        return self._forward(self.tuner.fn, args, dict(**kwargs, **keywords), named)
+            # It may launch kernels of its own, whose misses are real.
+            probing, self._probing.active = self._probing.active, False
+            config.pre_hook(named | keywords)
+            self._probing.active = probing
+        return self._forward(self.tuner.fn, args, dict(**kwargs, **keywords), None)
 
-    def _choose_and_launch(
-        self, args: tuple[Any, ...], kwargs: dict[str, Any], named: dict[str, Any]
-    ) -> tuple[Any, Any]:
-        """Launch the nearest recorded choice that is built for these arguments. Return its config and the kernel."""
+    def _choose(self, args: tuple[Any, ...], kwargs: dict[str, Any], named: dict[str, Any]) -> _Known:
+        """Rank the recorded choices for a new key, and make the nearest the tuner's, unless it has one."""
         server, allowed = self.server, self._allowed(args, kwargs)
         server.refresh()
         try:
             wanted = describe_key(self.tuner, server.capture, named) if server.capture else None
-            alike, others = matching.nearest_choices(server.table.choices, wanted) if wanted else ([], [])
-            nearest, further = self._configs_of(alike, allowed), self._configs_of(others, allowed)
+            nearest = self._configs_of(server.choices.nearest(wanted), allowed) if wanted else []
         except CaptureError:
-            wanted, nearest, further = None, [], []
-        # Triton calls this once for a new key, to undo what its benchmark did. A program's own hook may do more.
-        self.tuner.pre_hook(named | (nearest or allowed)[0].all_kwargs(), reset_only=True)
-        for config in nearest:
-            try:
-                return config, self._probe(self._launch, config, config.all_kwargs(), args, kwargs, named)
-            except NotBuilt:
-                continue
-        candidates = [*nearest, *further, *allowed]
-        misses = server.catalog.misses
-        if wanted and server.capture:
-            config = describe_config(server.capture, candidates[0])
-            misses.save_choice(server.capture, dataclasses.replace(wanted, config=config, timed=False))
-        if wanted and server.entry and not nearest:
-            described = ", ".join([*(f"{k}{text}" for k, text in wanted.key.items()), *{*wanted.dtypes.values()}])
-            reason = f"no recorded autotune choice has the dtypes and flags of ({described}) and survives pruning"
-            misses.miss(server.name, server.capture, NotBuilt(reason), counts=misses.strict)  # or its launch counts
-        # Triton's own autotuner skips a config that fails in these ways.
-        for config in candidates[:-1]:
-            try:
-                return config, self._launch(config, config.all_kwargs(), args, kwargs, named)
-            except (OutOfResources, CompileTimeAssertionFailure, PTXASError):
-                continue
-        return candidates[-1], self._launch(candidates[-1], candidates[-1].all_kwargs(), args, kwargs, named)
+            wanted, nearest = None, []
+        if (key := triton_private.autotune_key(self.tuner, named)) not in self.tuner.cache:
+            config = nearest[0] if nearest else self._guess(wanted, allowed)
+            # Triton calls this once for each new key. It zeroes the arguments in `reset_to_zero`.
+            self.tuner.pre_hook(named | config.all_kwargs(), reset_only=True)
+            self.tuner.cache[key] = config
+        config = self.tuner.cache[key]
+        return _Known(key, config, config.all_kwargs(), [each for each in nearest if each is not config])
+
+    def _guess(self, wanted: Choice | None, allowed: list[Any]) -> Any:
+        """Report a key that no recorded choice suits, and return the config to compile for it."""
+        server, misses = self.server, self.server.catalog.misses
+        if wanted is None or server.capture is None:
+            return allowed[0]
+        config, *_ = *self._configs_of(server.choices.nearest_of_any(wanted), allowed), *allowed
+        misses.save_choice(server.capture, replace(wanted, config=describe_config(server.capture, config), timed=False))
+        if server.entry:  # or else the launch itself is reported
+            key = [*(f"{name}{text}" for name, text in wanted.key.items()), *sorted({*wanted.dtypes.values()})]
+            reason = f"no recorded autotune choice has the dtypes and flags of ({', '.join(key)}) and survives pruning"
+            misses.miss(server.name, server.capture, NotBuilt(reason), counts=misses.strict)
+        return config
+
+    def _compile(self, quick: Any, args: tuple[Any, ...], kwargs: dict[str, Any], named: dict[str, Any]) -> Any:
+        """Let the launch miss. If its config does not compile or fit, take the next that does, as Triton would."""
+        known = self._known[quick]
+        try:
+            return self._launch(known.config, known.keywords, args, kwargs, named)
+        except _UNUSABLE_CONFIG:
+            for config in self._allowed(args, kwargs):
+                with contextlib.suppress(*_UNUSABLE_CONFIG):
+                    compiled = self._launch(config, config.all_kwargs(), args, kwargs, named)
+                    self.tuner.cache[known.key] = config
+                    return compiled
+            raise
 
     def _allowed(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any]:
         self.tuner.nargs = dict(zip(self.tuner.arg_names, args, strict=False))
@@ -115,15 +144,15 @@ class TunerServer:
         assert capture is not None
         for config in allowed:
             if id(config) not in self._described:
-                self._described[id(config)] = config, describe_config(capture, config)
-            configs[frozenset(self._described[id(config)][1].items())] = config
+                self._described[id(config)] = config, frozenset(describe_config(capture, config).items())
+            configs[self._described[id(config)][1]] = config
         wanted = dict.fromkeys(frozenset(choice.config.items()) for choice in choices)
         return [configs[described] for described in wanted if described in configs]
 
     def _probe(self, launch: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        probing = self.server.catalog.misses.probing
-        outer, probing.active = probing.active, True
+        """Call `launch`, so that a miss raises `NotBuilt` and is not reported."""
+        self._probing.active = True
         try:
             return launch(*args, **kwargs)
         finally:
-            probing.active = outer
+            self._probing.active = False

@@ -1,6 +1,7 @@
 """What `kernel[grid](...)` and `kernel.warmup(...)` return when a bundle serves them."""
 
 import ast
+import copy
 from collections.abc import Callable
 from types import SimpleNamespace
 from typing import Any
@@ -25,7 +26,14 @@ class ServedKernel:
         self.metadata = SimpleNamespace(
             **{"num_stages": 3} | self._options | facts, name=kernel.name, global_scratch_size=kernel.scratch_bytes
         )
+        self.bound: Any = None
         self.packed_metadata, self._launch = tuple(facts.values()), launch
+
+    def launched_by(self, bound: Any) -> "ServedKernel":
+        """Return a copy for one `BoundLaunch` to return, so that whoever made the launch can find that again."""
+        twin = copy.copy(self)
+        twin.bound = bound
+        return twin
 
     def __getitem__(self, grid: Any) -> Callable[..., None]:
         """Return a function of all the kernel's arguments. Their hints are checked, so another variant may run."""

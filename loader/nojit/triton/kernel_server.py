@@ -17,11 +17,9 @@ from nojit.triton import guards, matching, triton_private
 from nojit.triton.bound_launch import BoundLaunch
 from nojit.triton.capture import CaptureError, KernelCapture
 from nojit.triton.compiled import ServedKernel
+from nojit.triton.guard_source import GuardSource
 from nojit.triton.launches import Launch, describe_launch
 from nojit.triton.misses import Misses, NotBuilt
-
-# For each guard. Only a program that keeps making new streams or constants comes near it.
-_MOST_KEYS = 4096
 
 
 class Catalog(NamedTuple):
@@ -44,12 +42,12 @@ class Catalog(NamedTuple):
 
 class _Guard(NamedTuple):
     launch: Callable[..., Any]
-    table: guards.Table
-    # The keys that no variant serves, which Triton has compiled.
-    missed: set[tuple[Any, ...]]
+    table: dict[Any, BoundLaunch]
+    # The keys that no variant serves, and whether each has been reported.
+    missed: dict[tuple[Any, ...], bool]
 
 
-class _PerThread(threading.local):
+class PerThread(threading.local):
     """Each thread has its own guards, because a `BoundLaunch` owns the memory that the driver reads."""
 
     def __init__(self, first: Callable[..., Any]) -> None:
@@ -100,9 +98,17 @@ class KernelServer:
         self._is_slow(launch, variant)
         return self._compiled(variant, self._device_and_stream(None)[0])
 
+    def guard_source(self, leaves: list[triton_private.Leaf]) -> GuardSource:
+        """Begin a guard for launches with the types of `leaves`. It fails once the kernel has changed."""
+        read = self.capture.parameters_read if self.capture else frozenset(self.kernel.arg_names)
+        source = GuardSource(self.kernel, leaves, read)
+        for watch in self.capture.watches if self.capture else ():
+            source.watch(watch)
+        return source
+
     def _identify(self) -> None:
         catalog = self.catalog
-        self.thread = _PerThread(self._without_guard)
+        self.thread = PerThread(self._without_guard)
         self._served: dict[tuple[int, int], ServedKernel] = {}
         # Guards know some constants by their ids, which must not be reused.
         self._constants: list[Any] = []
@@ -118,6 +124,7 @@ class KernelServer:
                     recorded = catalog.parse(dict[str, Definition], other.source)
                     self._absence = matching.explain_source(recorded, self.capture.definitions)
         self.table: VariantTable = catalog.parse(VariantTable, self.entry.table) if self.entry else VariantTable(())
+        self.choices = matching.Choices(self.table.choices)
         self.counts = catalog.misses.counts(self.name)
 
     def _resolve(self, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> tuple[Launch, BuiltVariant]:
@@ -142,10 +149,8 @@ class KernelServer:
         """Serve a launch whose argument types no guard of this thread takes: make that guard, and launch through it."""
         self.refresh()
         leaves, _ = triton_private.specialize(self.kernel, args, kwargs)
-        thread, watches, read = self.thread, [], frozenset(self.kernel.arg_names)
-        if self.capture:
-            watches, read = list(self.capture.watches), self.capture.parameters_read
-        older, table, missed = thread.launch, guards.Table(), set[tuple[Any, ...]]()
+        thread = self.thread
+        older, table, missed = thread.launch, dict[Any, BoundLaunch](), dict[tuple[Any, ...], bool]()
 
         def unknown(key: Any, grid: Any, args: tuple[Any, ...], kwargs: dict[str, Any], stream: int | None) -> Any:
             return self._with_new_key(_Guard(launch, table, missed), key, grid, args, kwargs, stream)
@@ -153,27 +158,30 @@ class KernelServer:
         def otherwise(grid: Any, args: tuple[Any, ...], kwargs: dict[str, Any], stream: int | None) -> Any:
             return older(grid, *args, _nj_stream=stream, **kwargs)
 
-        thread.launch = launch = guards.make_guard(self.kernel, leaves, read, watches, table, unknown, otherwise)
+        thread.launch = launch = guards.kernel_guard(self.guard_source(leaves), self.kernel, table, unknown, otherwise)
         return launch(grid, *args, _nj_stream=_nj_stream, **kwargs)
 
     def _with_new_key(
         self, guard: _Guard, key: Any, grid: Any, args: tuple[Any, ...], kwargs: dict[str, Any], stream: int | None
     ) -> Any:
         kwargs = {name: value for name, value in kwargs.items() if value is not None or name in self.kernel.arg_names}
-        if key in guard.missed and not self.catalog.misses.probing.active:
+        if key in guard.missed and self.catalog.misses.probing.active:
+            raise NotBuilt("")
+        if guard.missed.get(key):
             self.counts.misses += 1
             return self._launch_with_jit(grid, args, kwargs, stream)
         self._constants += [value for value in (*args, *kwargs.values()) if callable(value)]
         try:
             launch, variant = self._resolve(args, kwargs)
         except NotBuilt as miss:
+            guard.missed[key] = False
             self.catalog.misses.miss(self.name, self.capture, miss)
-            guard.missed.add(key)
+            guard.missed[key] = True
             return self._launch_with_jit(grid, args, kwargs, stream)
         if launch.watches and self.capture and not set(map(_identity, launch.watches)) <= self._watched():
             # A function among the arguments is part of the kernel, so guards must watch its globals too.
             self.capture.watches += launch.watches
-            self.thread = _PerThread(self._without_guard)
+            self.thread = PerThread(self._without_guard)
             return self.thread.launch(grid, *args, _nj_stream=stream, **kwargs)
         device, current = self._device_and_stream(stream)
         compiled = self._compiled(variant, device)
@@ -181,13 +189,9 @@ class KernelServer:
         bound = BoundLaunch(
             variant, self.entry.cubins[variant.cubin], compiled.function, launch.leaves, device, current
         )
-        bound.compiled, bound.counter = (
-            compiled,
-            self.counts.slow if self._is_slow(launch, variant) else self.counts.hits,
-        )
-        if len(guard.table) >= _MOST_KEYS:
-            guard.table.clear()
-        guard.table[key] = bound
+        bound.compiled = compiled.launched_by(bound)
+        bound.counter = self.counts.slow if self._is_slow(launch, variant) else self.counts.hits
+        guards.remember(guard.table, key, bound)
         return guard.launch(grid, *args, _nj_stream=stream, **kwargs)
 
     def _watched(self) -> set[tuple[int, str, int]]:

@@ -1,7 +1,7 @@
 """Choose the built variant for a launch, and the built config for an autotune key; or say why there is none."""
 
 import math
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Hashable, Iterable, Mapping, Sequence
 
 from nojit.format.recorded import SLOW_KINDS, BuiltVariant, Choice, Definition, Specialization, without_hint
 
@@ -47,28 +47,32 @@ def explain_source(recorded: Mapping[str, Definition], found: Mapping[str, Defin
     return "its source has changed since it was recorded"
 
 
-def nearest_choices(choices: Iterable[Choice], wanted: Choice) -> tuple[list[Choice], list[Choice]]:
-    """Sort the choices by how near their integers are to the wanted key's.
+class Choices:
+    """A kernel's recorded autotune choices, grouped by their dtypes and flags."""
 
-    The first list has those with the same dtypes and flags, and the second the rest. Whatever is no integer is a flag.
-    """
+    def __init__(self, choices: Iterable[Choice]) -> None:
+        self._groups: dict[Hashable, list[tuple[list[float], Choice]]] = {}
+        for choice in sorted(choices, key=lambda choice: not choice.timed):
+            flags, sizes = _split(choice)
+            self._groups.setdefault(flags, []).append((sizes, choice))
 
-    def is_alike(choice: Choice) -> bool:
-        pairs = ((choice.key.get(name, ""), text) for name, text in wanted.key.items())
-        flags_agree = all(ours == theirs or (_is_size(ours) and _is_size(theirs)) for ours, theirs in pairs)
-        return choice.dtypes == wanted.dtypes and choice.key.keys() == wanted.key.keys() and flags_agree
+    def nearest(self, wanted: Choice) -> list[Choice]:
+        """Return those with the wanted key's dtypes and flags, by how near their integers are to its own."""
+        flags, sizes = _split(wanted)
+        return [choice for _, choice in sorted(self._groups.get(flags, ()), key=lambda it: math.dist(it[0], sizes))]
 
-    def distance(choice: Choice) -> tuple[float, bool]:
-        pairs = ((choice.key.get(name, ""), text) for name, text in wanted.key.items())
-        sizes = [(int(ours[1:]), int(theirs[1:])) for ours, theirs in pairs if _is_size(ours) and _is_size(theirs)]
-        return sum(abs(math.log1p(ours) - math.log1p(theirs)) for ours, theirs in sizes), not choice.timed
-
-    ranked = sorted(choices, key=distance)
-    return [each for each in ranked if is_alike(each)], [each for each in ranked if not is_alike(each)]
+    def nearest_of_any(self, wanted: Choice) -> list[Choice]:
+        """Return all choices with as many sizes as the wanted key, whatever their dtypes and flags, nearest first."""
+        _, sizes = _split(wanted)
+        found = [each for group in self._groups.values() for each in group if len(each[0]) == len(sizes)]
+        return [choice for _, choice in sorted(found, key=lambda it: math.dist(it[0], sizes))]
 
 
-def _is_size(text: str) -> bool:
-    return text[1:].isdecimal()
+def _split(choice: Choice) -> tuple[Hashable, list[float]]:
+    """Split a key into its flags, which are all but its sizes, and the logarithms of its sizes."""
+    key = sorted(choice.key.items())
+    flags = tuple((name, text[1:].isdecimal() or text) for name, text in key), frozenset(choice.dtypes.items())
+    return flags, [math.log1p(int(text[1:])) for _, text in key if text[1:].isdecimal()]
 
 
 def _fits(variant: BuiltVariant, launch: Specialization) -> bool:

@@ -17,6 +17,7 @@ from nojit.triton import triton_private
 from nojit.triton.autotuning import TunerServer
 from nojit.triton.kernel_server import Catalog, KernelServer
 from nojit.triton.misses import Misses, NotBuilt
+from nojit.triton.wrappers import WrapperServer
 
 # Gives the target's entry and its blobs. It is called at the first launch, since loading a bundle starts CUDA.
 Source = Callable[[], tuple[TargetEntry, Mapping[Blob, bytes]]]
@@ -58,13 +59,14 @@ class TritonServing:
 
     def _replacements(self) -> list[tuple[Any, str, Any]]:
         """The functions here are on the path of every launch, so they are closures, and as short as they can be."""
-        jit_getitem, compile = triton.JITFunction.__getitem__, triton.compile
+        triton_getitem, compile = triton.JITFunction.__getitem__, triton.compile
         tuner_run, tuner_warmup, heuristics_run = Autotuner.run, Autotuner.warmup, Heuristics.run
         runtime, is_dynamo_tracing = triton.knobs.runtime, triton_private.is_dynamo_tracing
         enter_hook, exit_hook = triton_private.empty_launch_hooks()
-        # By the id of a kernel or a tuner, which its server keeps alive.
+        # By the id of a kernel or a wrapper, which its server keeps alive.
         kernels: dict[int, KernelServer] = {}
         tuners: dict[int, TunerServer] = {}
+        stacks: dict[int, WrapperServer] = {}
 
         def server_of(kernel: Any) -> KernelServer:
             return kernels.get(id(kernel)) or kernels.setdefault(id(kernel), KernelServer(kernel, self._catalog))
@@ -74,18 +76,27 @@ class TritonServing:
                 tuners[id(tuner)] = TunerServer(tuner, server_of(kernel), forward)
             return tuners.get(id(tuner))
 
-        def guard_of(kernel: Any) -> Any:
-            """Return the kernel's call guard, unless something must run around its launch."""
-            server = kernels.get(id(kernel))
-            if server is None or kernel.pre_run_hooks or "run" in kernel.__dict__ or type(kernel).run is not run:
-                return None
-            if runtime.launch_enter_hook is not enter_hook or runtime.launch_exit_hook is not exit_hook:
-                return None
-            return None if enter_hook.calls or exit_hook.calls else server.thread.launch
+        def is_hooked(kernel: Any) -> bool:
+            """Tell whether something must run around the kernel's launches, so that they must go through its `run`."""
+            enter, leave = runtime.launch_enter_hook, runtime.launch_exit_hook
+            if enter is not enter_hook or leave is not exit_hook or enter.calls or leave.calls:
+                return True
+            return kernel.pre_run_hooks or getattr(kernel.run, "__func__", None) is not run
 
         def getitem(kernel: Any, grid: Any) -> Any:
-            guard = guard_of(kernel)
-            return jit_getitem(kernel, grid) if guard is None or grid is None else MethodType(guard, grid)
+            if (server := kernels.get(id(kernel))) is None or is_hooked(kernel) or grid is None:
+                return triton_getitem(kernel, grid)
+            return MethodType(server.thread.launch, grid)
+
+        def wrapper_getitem(wrapper: Any, grid: Any) -> Any:
+            if is_dynamo_tracing():
+                return triton_getitem(wrapper, grid)
+            if (stack := stacks.get(id(wrapper))) is None:
+                kernel = triton_private.innermost(wrapper)
+                stack = stacks[id(wrapper)] = WrapperServer(wrapper, kernel and server_of(kernel))
+            if stack.kernel is None or is_hooked(stack.kernel) or grid is None:
+                return triton_getitem(wrapper, grid)
+            return MethodType(stack.thread.launch, grid)
 
         def run(kernel: Any, /, *args: Any, grid: Any, warmup: bool, **kwargs: Any) -> Any:
             for hook in kernel.pre_run_hooks:
@@ -93,12 +104,12 @@ class TritonServing:
             server = server_of(kernel)
             return server.warm_up(grid, args, kwargs) if warmup else server.run(grid, args, kwargs)
 
-        def forward(inner: Any, args: tuple[Any, ...], kwargs: dict[str, Any], named: dict[str, Any]) -> Any:
+        def forward(inner: Any, args: tuple[Any, ...], kwargs: dict[str, Any], named: dict[str, Any] | None) -> Any:
             """Launch what a wrapper wraps. Where `inner.run` is ours, skip it, which spares a copy of `kwargs`."""
-            if (guard := guard_of(inner)) and not kwargs["warmup"]:
+            if (served := kernels.get(id(inner))) and not (kwargs["warmup"] or is_hooked(inner)):
                 del kwargs["warmup"]
-                return guard(kwargs.pop("grid"), *args, **kwargs)
-            if type(inner) is Autotuner and "run" not in inner.__dict__ and (server := tuners.get(id(inner))):
+                return served.thread.launch(kwargs.pop("grid"), *args, **kwargs)
+            if named and type(inner) is Autotuner and "run" not in inner.__dict__ and (server := tuners.get(id(inner))):
                 return server.run(args, kwargs, named)
             return inner.run(*args, **kwargs)
 
@@ -130,6 +141,8 @@ class TritonServing:
         return [
             (triton.JITFunction, "__getitem__", getitem),
             (triton.JITFunction, "run", run),
+            (Heuristics, "__getitem__", wrapper_getitem),
+            (Autotuner, "__getitem__", wrapper_getitem),
             (Heuristics, "run", run_heuristics),
             (Autotuner, "run", run_tuner),
             (Autotuner, "warmup", warm_up_tuner),

@@ -26,7 +26,7 @@ OPTION_NAMES = frozenset(CUDAOptions.__dataclass_fields__)
 # Variables that change what is compiled, and that Triton does not count among its own.
 _MORE_VARIABLES = ("PTXAS_OPTIONS", "TRITON_ALLOW_NON_CONSTEXPR_GLOBALS", "TRITON_FORCE_DISABLE_FP_FUSION")
 # Parts of the names of variables that only make the compiler report what it does.
-_REPORTING = ("DUMP", "TIMING", "DIAGNOSTICS", "LLVM_DEBUG", "LINE_INFO", "STACKTRACE", "REPRODUCER", "MULTITHREADING")
+_REPORTING = ("DUMP", "TIMING", "DIAGNOSTICS", "LLVM_DEBUG", "STACKTRACE", "REPRODUCER", "MULTITHREADING")
 
 
 class Leaf(NamedTuple):

@@ -63,7 +63,8 @@ def usual_traffic(make):
         for count in (256, 2048):
             case(make, count)
     kernels.scale(make, 256, bias=True)
-    kernels.total(make, 40)
+    for case in (kernels.total, kernels.fill, kernels.copy):
+        case(make, 40)
     kernels.mixed(make, 7, function=kernels.helpers.square, sign=kernels.Sign.KEEP)
 
 

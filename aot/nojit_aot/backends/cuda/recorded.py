@@ -38,7 +38,7 @@ def compile(definitions: str, specialization: Specialization, arch: str, require
     try:
         specialized = _specialize(definitions, specialization, arch)
         with triton_private.names_read() as read:
-            compiled = specialized.compile()
+            compiled = specialized.compile_as_the_jit()
         kernel = describe_kernel(compiled, arch)
     except Exception:  # a kernel may need a hint, such as a stride that is 1
         if required:
@@ -60,7 +60,7 @@ def compile(definitions: str, specialization: Specialization, arch: str, require
 
 def jit_code(definitions: str, specialization: Specialization, arch: str) -> str:
     """Compile a variant with the JIT's own settings, line information included, and hash its machine code."""
-    return machine_code_digest(_specialize(definitions, specialization, arch).compile(as_the_jit=True).asm["cubin"])
+    return machine_code_digest(_specialize(definitions, specialization, arch).compile(line_info=True).asm["cubin"])
 
 
 @functools.lru_cache(maxsize=64)

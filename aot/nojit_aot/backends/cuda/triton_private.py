@@ -6,7 +6,7 @@ import re
 import sys
 import tempfile
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from types import ModuleType, SimpleNamespace
 from typing import Any
 
@@ -60,13 +60,18 @@ class Specialized:
         """Triton's name for each parameter's type, in order; a tuple for a tuple."""
         return dict(self.source.signature)
 
-    def compile(self, as_the_jit: bool = False) -> Any:
-        """Compile without the user's Triton cache. Line information holds paths, so only `as_the_jit` keeps it."""
+    def compile(self, line_info: bool = False) -> Any:
+        """Compile without the user's Triton cache. Line information holds paths, so it is left out by default."""
         with tempfile.TemporaryDirectory() as folder, triton.knobs.cache.scope(), triton.knobs.compilation.scope():
             triton.knobs.cache.dir = folder
-            triton.knobs.compilation.disable_line_info = not as_the_jit
+            triton.knobs.compilation.disable_line_info |= not line_info
             with _replacing(driver, "_active", _driver_for(self.target)):
                 return triton.compile(self.source, self.target, vars(self.options))
+
+    def compile_as_the_jit(self) -> Any:
+        """Get the JIT's machine code. ptxas schedules differently without line information, so drop that only after."""
+        ptx_options = f"{self.options.ptx_options or ''} -suppress-debug-info".strip()
+        return replace(self, options=replace(self.options, ptx_options=ptx_options)).compile(line_info=True)
 
 
 def _driver_for(target: Any) -> Any:
