@@ -22,7 +22,8 @@ _log = logging.getLogger(__name__)
 
 class Built(NamedTuple):
     digest: str
-    targets: list[str]
+    # Each target's fingerprint.
+    targets: dict[str, dict[str, str]]
     # Buckets.
     traced: int
     # Distinct cubins and executables.
@@ -65,7 +66,8 @@ def build(
         targets = {str(target): TargetEntry(builder.fingerprint(target), {}, recorded.get(target)) for target in used}
     for spec, of_spec in zip(ops, by_spec, strict=True):
         targets[str(spec.target)].ops[spec.name] = builder.entry(spec, of_spec)
-    return Built(publish(out, targets, builder.runner.contents), sorted(targets), traced, compiled, reused)
+    fingerprints = {name: targets[name].fingerprint for name in sorted(targets)}
+    return Built(publish(out, targets, builder.runner.contents), fingerprints, traced, compiled, reused)
 
 
 def _check_padding(specs: Sequence[OpSpec], builder: Builder) -> None:

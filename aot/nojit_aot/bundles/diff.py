@@ -5,8 +5,12 @@ from collections import Counter
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+from nojit.format.blobs import read_blob
 from nojit.format.index import Index, OpEntry, TargetEntry, Variant
-from nojit_aot.bundles.inspect import input_key
+from nojit.format.recorded import Definition, RecordedKernel, parse_blob
+from nojit.format.schema import encode
+from nojit.triton.matching import explain_source
+from nojit_aot.bundles.inspect import input_key, read_table
 
 # The fields of an op that are not among the causes of a change: its effects, and what only messages use.
 _NOT_CAUSES = {"variants", "plans", "buckets", "static", "origins"}
@@ -24,6 +28,43 @@ def changes(old: Index, new: Index) -> Iterator[str]:
             if lines := list(_op_changes(before, after, name, bool(toolchain))):
                 yield f"{target}: {name}:"
                 yield from (f"  {line}" for line in lines)
+        yield from (f"{target}: {line}" for line in _recorded_changes(old, new, target))
+
+
+def _recorded_changes(old: Index, new: Index, target: str) -> Iterator[str]:
+    """A kernel whose source has changed has another digest, so kernels are then paired by their names."""
+    before, after = old[target].recorded_kernels(), new[target].recorded_kernels()
+    was, now = (encode(side.recorded and side.recorded.toolchain) for side in (old[target], new[target]))
+    yield from (f"recorded with: {edit}" for edit in _edits(was or now or {}, now or was or {}))
+    gone = {kernel.name: kernel for digest, kernel in before.items() if digest not in after}
+    for digest, kernel in sorted(after.items(), key=lambda item: item[1].name):
+        if (earlier := before.get(digest) or gone.pop(kernel.name, None)) is None:
+            yield f"kernel {kernel.name} added"
+        elif lines := list(_kernel_changes(old, earlier, new, kernel, digest in before)):
+            yield f"{kernel.name}:"
+            yield from (f"  {line}" for line in lines)
+    yield from (f"kernel {name} removed" for name in sorted(gone))
+
+
+def _kernel_changes(old: Index, was: RecordedKernel, new: Index, now: RecordedKernel, same: bool) -> Iterator[str]:
+    """`same` tells whether the two have the same source."""
+    yield from _edits({"package": was.package}, {"package": now.package})
+    sides = (old, was), (new, now)
+    if not same:
+        sources = (
+            parse_blob(dict[str, Definition], it.source, read_blob(index.folder, it.source)) for index, it in sides
+        )
+        yield explain_source(*sources)
+    tables = [read_table(index, kernel) for index, kernel in sides]
+    before, after = (
+        {variant.specialization.digest(): kernel.cubin_of(variant) for variant in table.variants}
+        for (_, kernel), table in zip(sides, tables, strict=True)
+    )
+    counts = {"added": after.keys() - before, "removed": before.keys() - after}
+    counts["with other cubins"] = {digest for digest in before.keys() & after if before[digest] != after[digest]}
+    yield from (f"{len(digests)} variants {change}" for change, digests in counts.items() if digests)
+    if tables[0].choices != tables[1].choices:
+        yield f"autotune choices changed: {len(tables[0].choices)} -> {len(tables[1].choices)}"
 
 
 def _membership(old: Mapping[str, Any], new: Mapping[str, Any], noun: str) -> Iterator[str]:

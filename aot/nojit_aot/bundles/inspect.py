@@ -9,11 +9,13 @@ from rich.table import Table
 from rich.text import Text
 
 from nojit.binding import scalar_bounds
+from nojit.cuda.compatibility import oldest_driver
 from nojit.errors import CorruptBundleError
-from nojit.format.blobs import Blob
+from nojit.format.blobs import Blob, read_blob
 from nojit.format.expr import evaluate
 from nojit.format.index import Index, OpEntry, TargetEntry, Variant
 from nojit.format.plan import MULTIPROCESSORS, Kernel
+from nojit.format.recorded import Recorded, RecordedKernel, VariantTable, parse_blob
 from nojit.format.schema import encode
 from nojit.runtime import PLATFORMS, Options, find_runtime, platform_of
 from nojit_aot.files import digest_of
@@ -40,9 +42,40 @@ def as_json(index: Index) -> dict[str, Any]:
         for variant in op.variants
         for kind, blob in op.artifacts(variant)
     ]
+    artifacts += [
+        {
+            "op": recorded.name,
+            "package": recorded.package,
+            "target": target,
+            "kind": "cubin",
+            "variant": variant.kind,
+            **encode(variant.specialization),
+            "path": kernel.cubin.path,
+            "sha256": kernel.cubin.sha256,
+            "bytes": kernel.cubin.bytes,
+            "key": kernel.cubin.sha256,
+            **_resources(kernel),
+        }
+        for target, entry in index.items()
+        for recorded in entry.recorded_kernels().values()
+        for variant in read_table(index, recorded).variants
+        for kernel in [recorded.cubin_of(variant)]
+    ]
     refusals = {target: refusal(index, target) for target in index}
-    targets = {target: {"runs_here": reason is None, "reason": reason} for target, reason in refusals.items()}
+    targets = {
+        target: {"runs_here": reason is None, "reason": reason, **_needs(index[target])}
+        for target, reason in refusals.items()
+    }
     return {"digest": index.digest, "targets": targets, "artifacts": artifacts}
+
+
+def _needs(entry: TargetEntry) -> dict[str, Any]:
+    driver = {"oldest_driver": oldest} if (oldest := oldest_driver(entry.fingerprint)) else {}
+    return driver | ({"recorded_with": encode(entry.recorded.toolchain)} if entry.recorded else {})
+
+
+def read_table(index: Index, kernel: RecordedKernel) -> VariantTable:
+    return parse_blob(VariantTable, kernel.table, read_blob(index.folder, kernel.table))
 
 
 def refusal(index: Index, target: str) -> str | None:
@@ -68,6 +101,8 @@ def as_tables(index: Index) -> Iterator[Table | Text]:
         facts = ", ".join(f"{key} {value}" for key, value in entry.fingerprint.items() if len(value) < 80)
         size = filesize.decimal(sum(blob.bytes for blob in entry.blobs()))
         yield Text.assemble((printable(target), "bold"), f": {size}; {printable(facts)}")
+        if oldest := oldest_driver(entry.fingerprint):
+            yield Text(f"  It needs a driver for CUDA {oldest} or newer.")
         reason = refusal(index, target)
         verdict = "  This machine can run it." if reason is None else f"  This machine cannot run it: {reason}"
         yield Text(printable(verdict), "green" if reason is None else "yellow")
@@ -75,6 +110,8 @@ def as_tables(index: Index) -> Iterator[Table | Text]:
             yield _op_table(name, op)
             if op.plans:
                 yield _kernel_table(op)
+        if entry.recorded:
+            yield _recorded_table(index, entry.recorded)
     yield Text(f"digest {index.digest}")
 
 
@@ -105,6 +142,23 @@ def _op_table(name: str, op: OpEntry) -> Table:
             scratch = scratch_bytes(op, variant)
             cells.append("unbounded" if scratch is None else filesize.decimal(scratch))
         table.add_row(*cells)
+    return table
+
+
+def _recorded_table(index: Index, recorded: Recorded) -> Table:
+    settings = "".join(f", {name}={value}" for name, value in recorded.toolchain.variables.items())
+    title = Text(printable(f"  kernels recorded with Triton {recorded.toolchain.triton}{settings}"))
+    table = Table(title=title, title_justify="left", box=box.SIMPLE_HEAD, collapse_padding=True)
+    for heading in ("kernel", "package"):
+        table.add_column(heading, overflow="fold")
+    for heading in ("recorded", "fallbacks", "tuned keys", "size", "spills, B"):
+        table.add_column(heading, justify="right")
+    for kernel in sorted(recorded.kernels.values(), key=lambda kernel: kernel.name):
+        variants, choices = (found := read_table(index, kernel)).variants, found.choices
+        own = [kernel.cubin_of(variant) for variant in variants if variant.kind == "recorded"]
+        size, spills = sum(each.cubin.bytes for each in kernel.cubins), max((it.spill_bytes for it in own), default=0)
+        figures = len(own), len(variants) - len(own), len(choices), filesize.decimal(size), spills
+        table.add_row(Text(printable(kernel.name)), Text(printable(kernel.package)), *map(str, figures))
     return table
 
 

@@ -62,6 +62,8 @@ def pack(
 def requirements(targets: Mapping[str, TargetEntry]) -> list[str]:
     """Return what the loader requires of a machine, as far as pip can provide it."""
     pins = {pin for target, entry in targets.items() for pin in backend_of(platform_of(target)).requirements(entry)}
+    versions = {entry.recorded.toolchain.triton for entry in targets.values() if entry.recorded}
+    pins |= {f"triton=={version}" for version in versions}
     extra = "[jax]" * any(pin.startswith("jax") for pin in pins)
     return [f"nojit{extra}>={metadata.version('nojit')}", *sorted(pins)]
 

@@ -9,6 +9,7 @@ import click
 from rich import progress
 from rich.console import Console
 
+from nojit.cuda.compatibility import oldest_driver
 from nojit_aot import build as builder
 from nojit_aot.authoring.targets import Target, parse_target
 from nojit_aot.build.runner import Progress
@@ -65,5 +66,8 @@ def build(
     names = ", ".join(built.targets)
     click.echo(f"Traced {built.traced} buckets, compiled {built.compiled} artifacts, reused {built.reused}.")
     click.echo(f"Built {click.format_filename(out)} for {names} in {time.monotonic() - started:.1f} s: {built.digest}")
+    for target, fingerprint in built.targets.items():
+        if oldest := oldest_driver(fingerprint):
+            click.echo(f"{target} needs a driver for CUDA {oldest} or newer.")
     if lower_only and any(target.startswith("tpu") for target in built.targets):
         click.echo("TPU targets were lowered only: a TPU host refuses them unless it passes allow_compile=True.")

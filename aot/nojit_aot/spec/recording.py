@@ -143,9 +143,7 @@ class Recording:
     def target(self) -> Target:
         if self.toolchain is None:
             raise ManifestError(f"{self.origin}: no kernel has been recorded in it; record one, or remove the file")
-        # The cubins are for the recorded GPU alone, but they share a target with the ops that this GPU runs.
-        chip = {"sm86": "sm80", "sm87": "sm80"}.get(self.toolchain.arch, self.toolchain.arch)
-        if chip not in CUDA_ARCHS:
+        if (chip := self.toolchain.arch) not in CUDA_ARCHS:
             raise ManifestError(f"{self.origin}: recorded on {chip}; expected one of {', '.join(CUDA_ARCHS)}")
         return Target("cuda", chip)
 

@@ -137,7 +137,7 @@ class Index(Mapping[str, TargetEntry]):
     """The targets of a bundle. Each is decoded when it is asked for, so a server pays for its own alone."""
 
     def __init__(self, folder: Path, expected_digest: str | None = None) -> None:
-        self._path = folder / INDEX_NAME
+        self.folder, self._path = folder, folder / INDEX_NAME
         content, status = read_file(self._path, MAX_INDEX_BYTES)
         # Differs after each build that publishes, even one that brings an earlier bundle back.
         self.edition = status.st_ino, status.st_mtime_ns

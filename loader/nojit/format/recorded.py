@@ -15,9 +15,10 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Literal
 
+from nojit.errors import CorruptBundleError
 from nojit.format.blobs import Blob
 from nojit.format.plan import Kernel
-from nojit.format.schema import encode
+from nojit.format.schema import SchemaError, T, decode, encode
 
 MULTIPLE_OF_16, EQUAL_TO_1 = ":16", "=1"
 
@@ -150,12 +151,25 @@ class RecordedKernel:
     table: Blob
     cubins: tuple[Kernel, ...]
 
+    def cubin_of(self, variant: BuiltVariant) -> Kernel:
+        if not 0 <= variant.cubin < len(self.cubins):
+            raise CorruptBundleError(f"index.json: {self.name} has no cubin {variant.cubin}")
+        return self.cubins[variant.cubin]
+
 
 @dataclass(frozen=True)
 class Recorded:
     toolchain: Toolchain
     # By `source_digest`.
     kernels: dict[str, RecordedKernel]
+
+
+def parse_blob(kind: type[T], blob: Blob, content: bytes) -> T:
+    """Decode the `source` or the `table` of a recorded kernel."""
+    try:
+        return decode(kind, json.loads(content))
+    except (ValueError, RecursionError, SchemaError) as error:
+        raise CorruptBundleError(f"{blob.path}: not a recorded kernel's source or table: {error}") from None
 
 
 def source_digest(definitions: Mapping[str, Definition]) -> str:

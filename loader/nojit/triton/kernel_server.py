@@ -1,7 +1,6 @@
 """Serve the launches of one `JITFunction`: match it to a recorded kernel, and each launch to a variant."""
 
 import copy
-import json
 import threading
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
@@ -9,10 +8,9 @@ from typing import Any, NamedTuple
 import triton
 
 from nojit.cuda import compatibility, driver
-from nojit.errors import CorruptBundleError, IncompatibleBundleError
+from nojit.errors import IncompatibleBundleError
 from nojit.format.blobs import Blob
-from nojit.format.recorded import SLOW_KINDS, BuiltVariant, Definition, Recorded, VariantTable
-from nojit.format.schema import SchemaError, decode
+from nojit.format.recorded import SLOW_KINDS, BuiltVariant, Definition, Recorded, VariantTable, parse_blob
 from nojit.triton import guards, matching, triton_private
 from nojit.triton.bound_launch import BoundLaunch
 from nojit.triton.capture import CaptureError, KernelCapture
@@ -34,10 +32,7 @@ class Catalog(NamedTuple):
     jit_run: Callable[..., Any]
 
     def parse(self, kind: Any, blob: Blob) -> Any:
-        try:
-            return decode(kind, json.loads(self.blobs[blob]))
-        except (ValueError, RecursionError, SchemaError) as error:
-            raise CorruptBundleError(f"{blob.path}: not a recorded kernel's table: {error}") from None
+        return parse_blob(kind, blob, self.blobs[blob])
 
 
 class _Guard(NamedTuple):
@@ -186,9 +181,7 @@ class KernelServer:
         device, current = self._device_and_stream(stream)
         compiled = self._compiled(variant, device)
         assert self.entry is not None
-        bound = BoundLaunch(
-            variant, self.entry.cubins[variant.cubin], compiled.function, launch.leaves, device, current
-        )
+        bound = BoundLaunch(variant, self.entry.cubin_of(variant), compiled.function, launch.leaves, device, current)
         bound.compiled = compiled.launched_by(bound)
         bound.counter = self.counts.slow if self._is_slow(launch, variant) else self.counts.hits
         guards.remember(guard.table, key, bound)
@@ -219,9 +212,8 @@ class KernelServer:
 
     def _compiled(self, variant: BuiltVariant, gpu: driver.Device) -> ServedKernel:
         if (key := (id(variant), gpu.ordinal)) not in self._served:
-            if self.entry is None or not 0 <= variant.cubin < len(self.entry.cubins):
-                raise CorruptBundleError(f"index.json: {self.name} has no cubin {variant.cubin}")
-            kernel = self.entry.cubins[variant.cubin]
+            assert self.entry is not None
+            kernel = self.entry.cubin_of(variant)
             if refusal := compatibility.refusal(self.catalog.fingerprint, [kernel], gpu):
                 raise IncompatibleBundleError(f"{self.name}: {refusal}")
             self._served[key] = ServedKernel(variant, kernel, self.catalog.blobs[kernel.cubin], gpu, self.run)

@@ -39,7 +39,7 @@ def compile_launch(spec: OpSpec, bucket: Mapping[str, int], key: str) -> Compile
 def describe_kernel(compiled: Any, arch: str) -> Kernel:
     """Describe what Triton compiled for `arch`, such as "sm90", with the checks that Triton makes when it loads."""
     facts, cubin = compiled.metadata, compiled.asm["cubin"]
-    if facts.shared > (limit := shared_bytes_of(arch)):
+    if facts.shared > (limit := CUDA_ARCHS[arch].shared_bytes):
         raise BuildError(f"{facts.name} needs {facts.shared} bytes of shared memory, and cuda:{arch} has {limit}")
     if (columns := facts.tmem_size or 0) > _TENSOR_MEMORY_COLUMNS:
         raise BuildError(
@@ -50,11 +50,6 @@ def describe_kernel(compiled: Any, arch: str) -> Kernel:
     resources = facts.num_warps * 32, facts.shared, bool(facts.launch_pdl), facts.global_scratch_size
     launch = facts.global_scratch_align, facts.num_ctas, bool(facts.launch_cooperative_grid)
     return Kernel(describe(cubin), facts.name, *resources, *registers_and_spills(cubin), *launch)
-
-
-def shared_bytes_of(arch: str) -> int:
-    """A recording may be of a GPU that is no target. Compute capability 8.6 has as much as 8.9, and 8.7 as 8.0."""
-    return CUDA_ARCHS[{"sm86": "sm89", "sm87": "sm80"}.get(arch, arch)].shared_bytes
 
 
 def entry_parameter_bits(ptx: str) -> list[int]:
