@@ -1,13 +1,16 @@
 """Make Triton believe in the fake GPU. It compiles for real, and its launches are only noted."""
 
+import atexit
+import os
 import types
 from typing import NamedTuple
 
+import pytest
 import torch
 import triton
 from triton.backends.nvidia.driver import CudaDriver
 
-from support.fake_gpu import FakeDriver
+from support.fake_gpu import FakeDriver, on_gpu
 
 
 class JitLaunch(NamedTuple):
@@ -51,3 +54,11 @@ class FakeTriton(FakeDriver):
         """The config whose grid is nearest to eight programs is the fastest."""
         call()
         return [abs(self.jit_launches.pop().grid[0] - 8)] * len(quantiles)
+
+
+def install_for_process():
+    """For a whole program, from a `sitecustomize`. With CC set, Triton would need that compiler to launch anything."""
+    gpu = FakeTriton().install(pytest.MonkeyPatch(), with_jit="CC" not in os.environ)
+    torch.Tensor.cuda = on_gpu
+    torch.empty_like = lambda tensor, empty_like=torch.empty_like: on_gpu(empty_like(tensor))
+    atexit.register(lambda: print(f"launched: {len(gpu.launches)} from the bundle, {len(gpu.jit_launches)} by the JIT"))

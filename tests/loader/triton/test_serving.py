@@ -17,6 +17,7 @@ from nojit_aot import recording
 from support import recorded_helpers as helpers
 from support import recorded_kernels as kernels
 from support.fake_gpu import on_gpu
+from support.recordings import usual_traffic
 
 pytestmark = pytest.mark.xdist_group("recorded")
 
@@ -42,7 +43,7 @@ def test_every_recorded_launch_gets_the_jits_machine_code_and_grid(gpu, recorded
         return status
 
     monkeypatch.setattr(gpu, "cuLaunchKernelEx", noting)
-    recorded.traffic(on_gpu)
+    usual_traffic(on_gpu)
     assert not recorded.merged.notes
     assert not gpu.jit_launches
     for ours, image, theirs in zip(gpu.launches, images, recorded.jit_launches, strict=True):

@@ -1,0 +1,204 @@
+"""The file of a recording, as a person edits it, and what a build makes of it."""
+
+import re
+import shutil
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+import triton
+import triton.language as tl
+
+import nojit
+from nojit.format.index import Index
+from nojit_aot import recording
+from nojit_aot.build import build
+from nojit_aot.bundles.diff import changes
+from nojit_aot.bundles.inspect import read_table
+from nojit_aot.errors import BuildError, ManifestError
+from nojit_aot.manifest import read_manifests, read_recording
+from nojit_aot.recording.render import render
+from nojit_aot.recording.summary import summary
+from support import recorded_kernels as kernels
+from support.bundles import OP_NAME, write_spec
+from support.fake_gpu import on_gpu
+
+pytestmark = pytest.mark.xdist_group("recorded")
+
+
+@pytest.fixture
+def small(gpu, workshop):
+    workshop.record(lambda: [kernels.scale(on_gpu, count) for count in (256, 2048)])
+    return workshop
+
+
+def edit(workshop, old, new):
+    text = workshop.file.read_text()
+    assert old in text
+    workshop.file.write_text(text.replace(old, new, 1))
+
+
+def variants(bundle, name):
+    index = Index(bundle)
+    (kernel,) = (each for each in index["cuda:sm90"].recorded.kernels.values() if each.name.endswith(name))
+    return read_table(index, kernel).variants
+
+
+def test_a_recording_reads_back_as_it_was_written_however_it_is_saved(recorded, tmp_path):
+    text = recorded.file.read_text()
+    assert render(read_recording(recorded.file)) == text
+    (other := tmp_path / "other.toml").write_bytes(
+        ("\ufeff" + text.replace("\n", " \r\n")).replace("''' ", "'''").encode()
+    )
+    assert render(read_recording(other)) == text
+
+
+def test_fallbacks_drop_the_hints_that_varied_then_all_on_integers_then_all(small):
+    found = {each.kind: each.specialization.arguments for each in variants(small.build(), "scale_kernel")}
+    assert {kind: [arguments[name] for name in ("x", "count", "stride")] for kind, arguments in found.items()} == {
+        "recorded": ["*fp32:16", "i32:16", "i32=1"],
+        "varied": ["*fp32:16", "i32", "i32=1"],
+        "no integer hints": ["*fp32:16", "i32", "i32"],
+        "general": ["*fp32", "i32", "i32"],
+    }
+    assert "BATCH" not in found["recorded"]
+
+
+@triton.jit
+def picky_kernel(out, one, WIDE: tl.constexpr, WIDTH: tl.constexpr):
+    tl.static_assert(one == 1)
+    if WIDE:
+        tl.store(out + tl.arange(0, WIDTH), 1)
+    tl.store(out, 2)
+
+
+def test_a_fallback_that_does_not_compile_is_left_out_and_an_unread_constexpr_matches_anything(gpu, workshop, caplog):
+    out = on_gpu(torch.zeros(64))
+    workshop.record(lambda: [picky_kernel[(1,)](out, 1, wide, 32) for wide in (False, True)])
+    assert [each.kind for each in variants(workshop.build(), "picky_kernel")] == ["recorded"] * 2
+    assert not caplog.records
+    workshop.build()
+    assert workshop.built.compiled == 0
+    with nojit.load(workshop.bundle).serve_triton(strict=True):
+        picky_kernel[(1,)](out, 1, False, 64)
+        with pytest.raises(nojit.NoBucketError, match="WIDTH is 64|WIDE is True"):  # noqa: RUF043
+            picky_kernel[(1,)](out, 1, True, 64)
+
+
+@pytest.mark.parametrize(
+    "values",
+    ["[128, 512, 256]", "{ first = 128, last = 600, factor = 2 }", "[128, { first = 256, last = 512, step = 256 }]"],
+)
+def test_lists_ranges_and_comments_are_built_and_survive_further_runs(gpu, small, values):
+    edit(small, "BLOCK = 512", f"BLOCK = {values}  # it's a # of rows")
+    edit(small, "[[kernels]]", "# Ours.\n[[kernels]]")
+    with nojit.load(small.build()).serve_triton(strict=True):
+        for block in (128, 256, 512):
+            kernels.scale(on_gpu, 1024, block=block)
+    assert [launch.grid[0] for launch in gpu.launches] == [8, 4, 2]
+    assert small.record(lambda: [kernels.scale(on_gpu, 256, block=block) for block in (128, 64)]).new_variants == 1
+    text = small.file.read_text()
+    assert values in text
+    assert "# Ours.\n# it's a # of rows\n[[kernels]]" in text
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "message"),
+    [
+        ("format = 1", "format = 2", "upgrade nojit"),
+        ("BLOCK = 512", 'BLOCK = "512"', "scale_kernel.arguments.BLOCK: expected a type such as"),
+        ("BLOCK = 512", "BLOCK = []", "expected a number, a type, a list"),
+        ("BLOCK = 512", "BLOCK = { first = 1, last = 9, step = 0 }", "a positive `step`"),
+        ("BLOCK = 512", "BLOCK = { first = 1, lats = 9 }", "did you mean 'last'"),
+        ("BLOCK = 512", "BLOCK = { first = 1, last = 99999999999999 }", "past the limit of 4096"),
+        ("steady", "stedy", "did you mean 'steady'"),
+        ('"sm90"', '"sm75"', "recorded on sm75; expected one of sm80"),
+        (f'"{triton.__version__}"', '"3.0.0"', "install triton==3.0.0"),
+        (
+            "\n\n[[kernels]]",
+            '\nvariables = { TRITON_F32_DEFAULT = "ieee" }\n[[kernels]]',
+            "with TRITON_F32_DEFAULT=ieee, found it unset",
+        ),
+    ],
+)
+def test_a_recording_that_cannot_be_built_is_refused_before_anything_compiles(small, old, new, message):
+    edit(small, old, new)
+    with pytest.raises(ManifestError, match=re.escape(message)):
+        small.build()
+    assert not small.bundle.exists()
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "message"),
+    [
+        ("BLOCK = 512", "BLOK = 512", "no argument 'BLOK'; did you mean 'BLOCK'"),
+        ("BLOCK = 512", "BLOCK = [512, 500]", "power of 2"),
+        ("tl.constexpr(3.0)", "tl.constexpr(4.0)", "its machine code is not what the JIT made"),
+    ],
+)
+def test_a_recorded_variant_that_goes_wrong_fails_the_build(small, old, new, message):
+    edit(small, old, new)
+    with pytest.raises(BuildError, match=f"(?s)scale_kernel.*{re.escape(message)}"):
+        small.build()
+
+
+def test_recordings_build_reproducibly_beside_each_other_and_an_op(gpu, small, tmp_path):
+    first = shutil.copytree(small.build(), tmp_path / "first")
+    assert build(read_manifests([small.file]), tmp_path / "again").digest == small.built.digest
+    small.file = small.file.rename(tmp_path / "a.toml").with_name("b.toml")
+    small.record(lambda: [kernels.scale(on_gpu, 256, block=128), kernels.fill(on_gpu, 256)])
+    op = write_spec(tmp_path, "cuda:sm90", "support.knobbed:DOUBLE", {"rows": 16})
+    build([op, *read_manifests([tmp_path / "a.toml", tmp_path / "b.toml"])], small.bundle, jobs=2)
+    assert list(changes(Index(first), Index(small.bundle))) == [
+        f"cuda:sm90: op {OP_NAME} added",
+        "cuda:sm90: kernel support.recorded_kernels:fill_kernel added",
+        "cuda:sm90: support.recorded_kernels:scale_kernel:",
+        "cuda:sm90:   4 variants added",
+    ]
+    bundle = nojit.load(small.bundle)
+    with bundle.serve_triton(strict=True):
+        kernels.scale(on_gpu, 256)
+        bundle[OP_NAME](on_gpu(torch.zeros(3, 32)))
+    assert [launch.name for launch in gpu.launches] == ["scale_kernel", "double"]
+
+
+def test_a_run_with_another_toolchain_is_kept_apart(gpu, small, monkeypatch):
+    before = small.file.read_text()
+    monkeypatch.setenv("TRITON_F32_DEFAULT", "ieee")
+    with pytest.raises(ManifestError, match=r"without TRITON_F32_DEFAULT.*--merge .*server\.toml\.refused"):
+        small.record(lambda: kernels.fill(on_gpu, 256))
+    assert small.file.read_text() == before
+    assert recording.merge(small.file.with_name("b.toml"), [small.file.with_suffix(".toml.refused")]).new_variants == 1
+
+
+def test_a_warm_up_is_recorded_also_when_it_compiles_in_the_background(gpu, workshop):
+    def warm_up():
+        with ThreadPoolExecutor(2) as threads, triton.AsyncCompileMode(threads):
+            for block in (128, 256):
+                kernels.scale_kernel.warmup(torch.float32, torch.float32, 256, 1, 2.0, None, block, grid=(1,))
+
+    (kernel,) = workshop.record(warm_up).recording.kernels.values()
+    assert sorted((each.arguments["BLOCK"], bool(each.jit_code)) for each in kernel.variants) == [
+        (128, True),
+        (256, True),
+    ]
+
+
+class Opaque:
+    def __eq__(self, other):
+        return True
+
+    def __hash__(self):
+        return 0
+
+
+@triton.jit
+def opaque_kernel(out, MODE: tl.constexpr):
+    if MODE == 1:
+        tl.store(out, 1)
+
+
+def test_what_cannot_be_recorded_still_runs_and_is_named(gpu, workshop):
+    merged = workshop.record(lambda: opaque_kernel[(1,)](on_gpu(torch.zeros(1)), Opaque()))
+    assert len(gpu.jit_launches) == 1
+    assert re.match(r"NOT RECORDED: .*opaque_kernel: it uses a .*Opaque", list(summary(*merged))[-1])
