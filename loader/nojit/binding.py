@@ -24,7 +24,7 @@ def parameter_names(signature: Signature, outputs: Sequence[Array]) -> list[str]
 def name_arguments(
     signature: Signature, args: Sequence[Any], kwargs: Mapping[str, Any], outputs: Sequence[Array] = ()
 ) -> dict[str, Any]:
-    """The arguments that are not `None`, by name. `outputs` are the results that the caller may pass."""
+    """Return the arguments that are not `None`, by name. `outputs` are the results that the caller may pass."""
     names = parameter_names(signature, outputs)
     if len(args) > len(names):
         raise ArgumentError(f"expected at most {len(names)} arguments ({', '.join(names)}), found {len(args)}")
@@ -44,7 +44,7 @@ def name_arguments(
 
 
 def bind(signature: Signature, named: Mapping[str, Any]) -> dict[str, Any]:
-    """Check dtypes, shapes and scalars. Returns the value of every named size and every scalar."""
+    """Check the dtypes, shapes and scalars of the arguments `named`. Return every named size and scalar."""
     values = named_sizes(signature.inputs, named)
     for scalar in signature.scalars:
         values[scalar.name] = _scalar_value(scalar, named.get(scalar.name), values)
@@ -55,7 +55,7 @@ def bind(signature: Signature, named: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def named_sizes(arrays: Sequence[Array], named: Mapping[str, Any]) -> dict[str, Any]:
-    """Each from the first array that has it."""
+    """Read each named size from the first of `arrays` that has it. `named` holds the arguments."""
     values: dict[str, Any] = {}
     for array in arrays:
         shape = named[array.name].shape
@@ -78,6 +78,15 @@ def shape_of(array: Array, values: Mapping[str, Any]) -> Shape:
 def contiguous_strides(shape: tuple[Any, ...]) -> tuple[Any, ...]:
     """Return the row-major strides of `shape`, in elements. The sizes may be symbolic."""
     return tuple([math.prod(shape[dimension + 1 :]) for dimension in range(len(shape))])
+
+
+def check_no_overlap(name: str, shape: Sequence[int], strides: Sequence[int]) -> None:
+    """Refuse to write the array `name` if its `strides` may put two elements at one address."""
+    extent = 1
+    for stride, size in sorted(zip(strides, shape, strict=True)):
+        if size > 1 and stride < extent and 0 not in shape:
+            raise ArgumentError(f"{name} is written, so its elements must not overlap; its strides are {strides}")
+        extent += stride * (size - 1)
 
 
 def scalar_bounds(scalar: Scalar, values: Mapping[str, Any]) -> tuple[float, float]:

@@ -1,4 +1,4 @@
-"""The checked mode: hold the values in index arrays to the signature's rules."""
+"""Check the values in index arrays against the signature's rules, for `load(check=True)`."""
 
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -19,7 +19,7 @@ _ON_ARRAYS: Operators = {**OPERATORS, "min": np.minimum, "max": np.maximum, ELEM
 
 
 def check_values(signature: Signature, values: Mapping[str, Any], to_host: Callable[[str], Any]) -> None:
-    """`to_host` gives the argument of a name as a NumPy array."""
+    """Check every rule. `values` has the call's sizes and scalars, and `to_host(name)` returns an array in NumPy."""
     arrays = {name: to_host(name).astype(np.int64) for name in {rule.array for rule in signature.rules}}
     for rule in signature.rules:
         try:

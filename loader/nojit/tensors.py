@@ -1,4 +1,4 @@
-"""Convert between torch tensors and NumPy arrays. Data crosses as integers, since neither reads the other's fp8."""
+"""Convert between torch tensors and NumPy arrays. The bits pass as integers, since they share no fp8 type."""
 
 from typing import Any
 

@@ -37,12 +37,13 @@ _ON_SYMBOLS: Operators = {
 
 # Not `torch.library.custom_op`, which wraps each call in several layers of Python.
 _library = torch.library.Library("nojit", "FRAGMENT")  # type: ignore[no-untyped-call]
-# Kept for good: a compiled graph finds its op by name.
+# Never emptied: a compiled graph finds its op by name.
 _registered: dict[_Op, Callable[..., Any]] = {}
 _registering = threading.Lock()
 
 
 def custom_op(op: _Op) -> Callable[..., Any]:
+    """Register `op` with `torch.library`, once, and return the custom op."""
     with _registering:
         if op not in _registered:
             name = _free_name(op)
@@ -56,7 +57,7 @@ def custom_op(op: _Op) -> Callable[..., Any]:
 
 
 def _free_name(op: _Op) -> str:
-    """Torch's cache of compiled graphs knows an op only by its name, so the name changes with the signature."""
+    """Return an unused name. It hashes the signature, since torch's compile cache knows an op only by name."""
     digest = hashlib.sha256(repr(op.signature).encode()).hexdigest()[:8]
     stem = re.sub(r"^(?![a-zA-Z])", "op_", re.sub(r"[^a-zA-Z0-9]+", "_", f"{op.name} {digest}"))
     names = itertools.chain([stem], (f"{stem}_{count}" for count in itertools.count(2)))
@@ -83,7 +84,7 @@ def _parameters(signature: Signature) -> Iterator[tuple[str, str, bool]]:
 
 
 def _without_aliases(op: _Op) -> Callable[..., Any]:
-    """`torch.compile` takes no op that returns one of its arguments."""
+    """Drop the results that are also arguments, which `torch.compile` does not allow."""
     signature, call = op.signature, op.flat
     fresh = [position for position, result in enumerate(signature.results) if result in signature.outputs]
     if len(fresh) == len(signature.results):
@@ -93,7 +94,7 @@ def _without_aliases(op: _Op) -> Callable[..., Any]:
 
 
 def _fake(signature: Signature, *args: Any) -> Any:
-    """Sizes may be symbolic here. Nothing is checked but ranks, so that one graph serves every bucket."""
+    """Return empty results, whose sizes may be symbolic. Check only ranks, so that one graph serves every bucket."""
     named = binding.name_arguments(signature, args, {})
     values = binding.named_sizes(signature.inputs, named)
 

@@ -72,6 +72,10 @@ def halve(xla, params, *, values):
     return (values // 2,)
 
 
+def increment(xla, params, *, first, second):
+    return first + 1, second + 2
+
+
 def pairs(xla, params, *, starts, length):
     import jax.numpy as jnp
 
@@ -95,6 +99,7 @@ def pallas_double(xla, params, *, x):
 
 _VALUES = (Array("values", "int64", ("rows",)),)
 _X = (Array("x", "float32", ("rows", 128)),)
+_BOTH = tuple(Array(name, "float32", ("rows", "columns"), flat=True) for name in ("first", "second"))
 _PAIRS = Signature(
     (Array("starts", "int32", ("rows",)),),
     (Array("out", "int32", ("rows", cdiv(*symbols("length"), 2).expr)),),
@@ -110,6 +115,7 @@ STORE = _toy(
     "store", ("rows", "picks"), store_signature, params=StoreParams, static_sizes=("slots",), shard=_store_shard
 )
 HALVE = _toy("halve", ("rows",), lambda _: Signature(_VALUES, _VALUES))
+INCREMENT = _toy("increment", ("rows", "columns"), lambda _: Signature(_BOTH, _BOTH))
 PAIRS = _toy("pairs", ("rows",), lambda _: _PAIRS)
 DOUBLE = _toy("pallas_double", ("rows",), lambda _: Signature(_X, _X))
 

@@ -5,11 +5,11 @@ from typing import NamedTuple
 
 
 class Chip(NamedTuple):
-    # What `device_kind` may be.
+    # The values of a JAX device's `device_kind`.
     kinds: tuple[str, ...]
     # The name before the colon in libtpu's topologies.
     family: str
-    # The slices that one host can hold, smallest first.
+    # The slices that fit on one host, smallest first.
     slices: tuple[str, ...]
     # 2 is "megacore": both cores of a chip act as one device.
     cores_per_device: int = 1
@@ -29,7 +29,7 @@ CHIPS = {
 
 
 def extents(topology: str) -> tuple[int, ...]:
-    """The chips along each of three axes: "2x4" is (2, 4, 1)."""
+    """Return the number of chips along each of three axes: "2x4" gives (2, 4, 1)."""
     return (*map(int, topology.split("x")), 1)[:3]
 
 

@@ -1,4 +1,4 @@
-"""How a signature maps onto a JAX function: the arrays and then the scalars go in, and a tuple comes out."""
+"""The calling convention of an op's JAX function: it takes the arrays and then the scalars, and returns a tuple."""
 
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
@@ -19,13 +19,13 @@ def parameters(signature: Signature) -> tuple[Array | Scalar, ...]:
 
 
 def donated(signature: Signature) -> tuple[int, ...]:
-    """The positions of the arrays that are updated in place."""
+    """Return the positions of the arrays that are updated in place."""
     results = {result.name for result in signature.results}
     return tuple(at for at, array in enumerate(signature.inputs) if array.name in results)
 
 
 def is_wide(signature: Signature) -> bool:
-    """Whether the op needs JAX's 64-bit mode, without which such arrays are silently truncated."""
+    """Tell whether the op needs JAX's 64-bit mode, without which such arrays are silently truncated."""
     return any(ITEMSIZES[array.dtype] == 8 for array in (*signature.inputs, *signature.results))
 
 
@@ -52,19 +52,19 @@ def jit_on(function: Callable[..., Any], signature: Signature, devices: Sequence
         in_shardings=shardings(parameters(signature), devices),
         out_shardings=shardings(signature.results, devices),
         donate_argnums=donated(signature),
-        keep_unused=True,  # an array that is overwritten unread must still be there to be donated
+        keep_unused=True,  # an array that is only written must still be donated
     )
 
 
 def compile_export(export: bytes, signature: Signature, devices: Sequence[Any]) -> jax.stages.Compiled:
-    """`devices` may be compile-only."""
+    """Compile a serialized `jax.export` module for `devices`, which may be compile-only."""
     with precision(signature):
         module = jax.export.deserialize(bytearray(export))
 
         def call(*arguments: Any) -> Any:
             return module.call(*arguments)
 
-        # An executable keeps its function's name, which profiles show, and the path of its source, which must go.
+        # An executable records its function's name and source path. Profiles need the name; the path must not ship.
         call.__name__, call.__code__ = module.fun_name, call.__code__.replace(co_filename=__name__)
         arguments = [jax.ShapeDtypeStruct(value.shape, value.dtype) for value in module.in_avals]
         lowered = jit_on(call, signature, devices).lower(*arguments)
@@ -75,7 +75,7 @@ def compile_export(export: bytes, signature: Signature, devices: Sequence[Any]) 
 
 
 def _drop_names(module: Any) -> None:
-    """The instructions' scopes are a quarter of a CPU executable, and XLA copies them several times to load it."""
+    """Strip the instructions' scope names. They are a quarter of a CPU executable, and make it slower to load."""
     from jax.extend.mlir.passmanager import PassManager  # slow to import, and only a compile needs it
 
     PassManager.parse("builtin.module(strip-debuginfo)", module.context).run(module.operation)

@@ -1,4 +1,4 @@
-"""What an executable depends on. The builder records it, and the loader holds the machine to it."""
+"""What an executable depends on. The builder records it, and the loader checks the machine against it."""
 
 from collections.abc import Mapping
 
@@ -11,7 +11,7 @@ _FEATURES = "cpu_features"
 
 
 def take(chip: str | None) -> dict[str, str]:
-    """For a TPU chip, or for this machine's CPU."""
+    """Return this machine's fingerprint for the TPU `chip`, or for its CPU if that is None."""
     versions = {"jax": jax.__version__, "jaxlib": jaxlib.version.__version__}
     if chip is None:
         return versions | {"machine": host.machine(), _FEATURES: " ".join(sorted(host.cpu_features()))}
@@ -19,6 +19,7 @@ def take(chip: str | None) -> dict[str, str]:
 
 
 def mismatch(built: Mapping[str, str], found: Mapping[str, str]) -> str | None:
+    """Say why an executable with the fingerprint `built` cannot run on a machine with `found`, or return None."""
     if keys := [key for key in found if key != _FEATURES and built.get(key) != found[key]]:
         was, now = (", ".join(f"{key} {side.get(key)}" for key in keys) for side in (built, found))
         return f"built with {was}, found {now}; match the build's environment, or build again with this one"

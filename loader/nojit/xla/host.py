@@ -1,4 +1,4 @@
-"""What this machine has, found without loading JAX or libtpu."""
+"""Detect this machine's hardware and libtpu, without loading JAX or libtpu."""
 
 import hashlib
 import os
@@ -11,7 +11,7 @@ PCI_DEVICES = Path("/sys/bus/pci/devices")
 CPU_INFO = Path("/proc/cpuinfo")
 
 _GOOGLE = "0x1ae0"
-# v4, v5p, v5e, v6e and 7x. The vendor alone would not do: it also makes the network cards and disks of cloud machines.
+# v4, v5p, v5e, v6e and 7x. The vendor id is not enough: cloud network cards and disks have it too.
 _TPU_PCI_IDS = {"0x005e", "0x0062", "0x0063", "0x006f", "0x0076"}
 # The x86 and Arm extensions that a compiler emits by itself, as Linux names them.
 _INSTRUCTION_SETS = re.compile(
@@ -31,7 +31,7 @@ def machine() -> str:
 
 
 def cpu_features() -> set[str]:
-    """XLA compiles for all that the build machine has. Off Linux, the processor's name stands for the list."""
+    """Return the CPU's instruction sets, all of which XLA may use. Outside Linux, return the processor's name."""
     if not CPU_INFO.exists():
         return {platform.processor().replace(" ", "_")}
     with CPU_INFO.open() as lines:
@@ -40,7 +40,7 @@ def cpu_features() -> set[str]:
 
 
 def libtpu_version() -> str | None:
-    """Of the library that JAX would load: the one in TPU_LIBRARY_PATH, or else the installed package's."""
+    """Identify the libtpu that JAX would load: TPU_LIBRARY_PATH by its hash, or else the package by its version."""
     from importlib import metadata  # slow to import, and only a TPU needs it
 
     package = next(

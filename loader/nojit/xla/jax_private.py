@@ -1,7 +1,7 @@
 """The loader's use of JAX's private interfaces.
 
-`deserialize_and_load` runs an executable only on the device ids that it was built with, and importing `jax.extend`
-takes as long as importing the loader.
+The public ones fall short: `deserialize_and_load` runs an executable only on the device ids that it was built with,
+importing `jax.extend` takes as long as importing the loader, and nothing sets up LAPACK without a compile.
 """
 
 import io
@@ -12,10 +12,20 @@ from typing import Any
 import jax
 from jax._src import compiler, core
 from jax.experimental import serialize_executable
+from jaxlib import cpu_sparse, lapack
 
 
 def is_tracing() -> bool:
     return not core.trace_state_clean()
+
+
+def cpu_custom_calls() -> set[str]:
+    """Return the names of the LAPACK and sparse routines in jaxlib."""
+    return {name for library in (lapack, cpu_sparse) for name, *_ in library.registrations()["cpu"]}
+
+
+def load_lapack() -> None:
+    lapack._lapack.initialize()  # type: ignore[attr-defined]
 
 
 def dump_executable(compiled: jax.stages.Compiled, devices: Sequence[Any]) -> bytes:
@@ -23,7 +33,7 @@ def dump_executable(compiled: jax.stages.Compiled, devices: Sequence[Any]) -> by
 
 
 def load_executable(content: bytes, devices: Sequence[Any]) -> jax.stages.Compiled:
-    """This unpickles, so `content` must have been checked against its hash."""
+    """Load an executable onto `devices`. This unpickles `content`, so check it against its hash first."""
     built_ids, payload, in_tree, out_tree = pickle.loads(content)
     fields = _Unpickler(payload, dict(zip(built_ids, devices, strict=True))).load()
     # JAX 0.12 puts a version first, and the constants that the function closes over last.

@@ -18,21 +18,22 @@ from nojit.op import LoadedOp
 from nojit.rules import check_values
 from nojit.stats import CallCounter
 from nojit.xla import convention
+from nojit.xla.forks import check_not_forked
 from nojit.xla.jax_private import is_tracing, load_executable
 from nojit.xla.padding import Fit, fit_call, scalar_arrays
 from nojit.xla.tensors import any_tensor, call_with_tensors
 
-# Calls of distinct shapes or scalars whose checks are remembered.
+# How many checked calls to cache. Each has other shapes or scalars.
 _REMEMBERED_CALLS = 4096
 
 
 @dataclass(frozen=True)
 class _Call:
-    """All that follows from the arguments' types, shapes, dtypes and placement, and from the scalars."""
+    """A checked call: all that follows from the arguments' types, shapes, dtypes and placement, and the scalars."""
 
     executable: jax.stages.Compiled
     values: dict[str, Any]
-    # Each input's name, and how to pad it; None if it goes straight in.
+    # Each input's name, and how to pad it; None if it needs no copy.
     inputs: list[tuple[str, Fit | None]]
     scalars: list[jax.Array]
     # How to cut each result; None if it has the caller's shape.
@@ -51,15 +52,16 @@ class XlaOp(LoadedOp):
         self.shardings = dict(zip((item.name for item in items), convention.shardings(items, devices), strict=True))
         self._names = [array.name for array in signature.arrays]
         self._donated = convention.donated(signature)
-        self._wide = convention.is_wide(signature)
+        self._needs_x64 = convention.is_wide(signature)
         self._calls: dict[tuple[Any, ...], _Call] = {}
         self._executables: dict[Blob | None, jax.stages.Compiled] = {}
         self._loading = threading.Lock()
         self._module = functools.cache(lambda blob: jax.export.deserialize(bytearray(blobs[blob])))
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        check_not_forked()
         try:
-            if self._wide:
+            if self._needs_x64:
                 with convention.precision(self.signature):
                     results = self._dispatch(args, kwargs)
             else:
@@ -69,6 +71,7 @@ class XlaOp(LoadedOp):
         return results[0] if len(results) == 1 else tuple(results)
 
     def preload(self) -> None:
+        check_not_forked()
         for variant in self._entry.variants:
             self._executable(variant)
 
@@ -101,11 +104,12 @@ class XlaOp(LoadedOp):
     def _prepare(self, named: dict[str, Any]) -> _Call:
         values = bind(self.signature, named)
         variant = self._choose(values)
-        inputs, results = fit_call(self.signature, values, variant)
+        executable = self._executable(variant)
+        inputs, results = self._fit_call(values, variant, jax.tree.leaves((executable.args_info, executable.out_info)))
         staged = [(fit.array.name, None if self._is_ready(fit, named[fit.array.name]) else fit) for fit in inputs]
         scalars = zip(self.signature.xla_scalars, scalar_arrays(self.signature, values), strict=True)
         return _Call(
-            self._matching(self._executable(variant), inputs, results),
+            executable,
             values,
             staged,
             [jax.device_put(value, self.shardings[scalar.name]) for scalar, value in scalars],
@@ -113,14 +117,20 @@ class XlaOp(LoadedOp):
             self._stats.counter(values, variant.bucket),
         )
 
-    def _matching(self, executable: jax.stages.Compiled, inputs: list[Fit], results: list[Fit]) -> jax.stages.Compiled:
-        expected = [(fit.array.dtype, fit.bucket_shape) for fit in inputs]
-        expected += [(scalar.dtype, ()) for scalar in self.signature.xla_scalars]
-        expected += [(fit.array.dtype, fit.bucket_shape) for fit in results]
-        arrays = jax.tree.leaves((executable.args_info, executable.out_info))
-        if (found := [(str(array.dtype), array.shape) for array in arrays]) != expected:
-            raise CorruptBundleError(f"index.json: {self.name} has the arrays {expected}, but its executable {found}")
-        return executable
+    def _fit_call(self, values: dict[str, Any], variant: Variant, types: Sequence[Any]) -> tuple[list[Fit], list[Fit]]:
+        """Return `fit_call`'s result, checked against the `types` of the artifact's arguments and results."""
+        found = [(str(array.dtype), array.shape) for array in types]
+        # nojit 0.1.0 traced a scalar at its default or upper bound even if it was an axis. Those bundles still run.
+        scalars = {scalar.name for scalar in self.signature.scalars}
+        sizes = {axis: size for axis, size in (variant.bucket | variant.static).items() if axis not in scalars}
+        for traced in (variant, Variant(sizes, {})):
+            inputs, results = fit_call(self.signature, values, traced)
+            expected = [(fit.array.dtype, fit.bucket_shape) for fit in inputs]
+            expected += [(scalar.dtype, ()) for scalar in self.signature.xla_scalars]
+            expected += [(fit.array.dtype, fit.bucket_shape) for fit in results]
+            if found == expected:
+                return inputs, results
+        raise CorruptBundleError(f"index.json: {self.name} has the arrays {expected}, but its executable {found}")
 
     def _is_ready(self, fit: Fit, given: Any) -> bool:
         if isinstance(given, np.ndarray):
@@ -147,7 +157,7 @@ class XlaOp(LoadedOp):
         call.counter.calls += 1
         for at in self._donated:
             name, fit = call.inputs[at]
-            # Its padded copy was donated. It goes too, so that what a caller may reuse does not depend on sizes.
+            # A padded copy was donated. Delete the original too, so that a call consumes it at every size.
             if fit is not None and isinstance(named[name], jax.Array):
                 named[name].delete()
         return [
@@ -156,7 +166,7 @@ class XlaOp(LoadedOp):
         ]
 
     def _trace(self, named: dict[str, Any]) -> list[Any]:
-        """Inside `jax.jit`, where an executable cannot be called, the bucket's module joins the caller's."""
+        """Inline the bucket's exported module into the caller's trace, where an executable cannot be called."""
         signature = self.signature
         # A float may be traced, as a layer's scale is under `scan`. An integer may give a shape, so it may not.
         traced = [s for s in signature.scalars if s.dtype == "float32" and isinstance(named.get(s.name), jax.Array)]
@@ -166,7 +176,8 @@ class XlaOp(LoadedOp):
                 raise ArgumentError(f"{scalar.name}: expected a scalar, found the shape {list(shape)}")
             values[scalar.name] = named[scalar.name]
         variant = self._choose(values)
-        inputs, results = fit_call(signature, values, variant)
+        module = self._module(self._export(variant))
+        inputs, results = self._fit_call(values, variant, (*module.in_avals, *module.out_avals))
         scalars = [jnp.asarray(values[scalar.name], scalar.dtype) for scalar in signature.xla_scalars]
         arrays = [
             jax.lax.pad(
@@ -176,7 +187,7 @@ class XlaOp(LoadedOp):
             )
             for fit in inputs
         ]
-        padded = self._module(self._export(variant)).call(*arrays, *scalars)
+        padded = module.call(*arrays, *scalars)
         return [result[fit.live] for result, fit in zip(padded, results, strict=True)]
 
     def _export(self, variant: Variant) -> Blob:
@@ -199,13 +210,13 @@ class XlaOp(LoadedOp):
         try:
             return load_executable(self._blobs[blob], self._devices)
         except jax.errors.JaxRuntimeError:
-            raise  # the device's own, such as a lack of memory
+            raise  # a device error, such as running out of memory
         except Exception as error:
             raise CorruptBundleError(f"{blob.path}: not an executable for {self.name}: {error!r}") from None
 
 
 def _traits(given: Any) -> Any:
-    """What the checks of an argument depend on."""
+    """Return all that the checks of an argument depend on, as a cache key."""
     if isinstance(given, np.ndarray):
         return given.shape, given.dtype
     if isinstance(given, jax.Array):
@@ -215,5 +226,5 @@ def _traits(given: Any) -> Any:
                 "pass the array that the call returned"
             )
         return given.shape, given.dtype, given.sharding, given.committed
-    # By its text, because 1, 1.0 and True are equal, as are 0.0 and -0.0.
+    # Use its repr, because 1, 1.0 and True are equal, as are 0.0 and -0.0.
     return type(given), repr(given) if np.isscalar(given) else None

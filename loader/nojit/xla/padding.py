@@ -1,4 +1,4 @@
-"""Fit a call to its bucket's static shapes, and the results back to the caller's."""
+"""Pad a call's arrays to its bucket's static shapes, and slice the results back to the caller's."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -14,13 +14,13 @@ from nojit.format.index import Variant
 from nojit.format.signature import Array, Signature
 
 
-class Lent(np.ndarray[Any, Any]):
-    """An array that the op only reads, and whose caller waits for the results."""
+class Borrowed(np.ndarray[Any, Any]):
+    """An array that XLA may use without a copy: the op only reads it, and the caller waits for the results."""
 
 
 @dataclass(frozen=True)
 class Fit:
-    """One array, as the caller has it and as the executable has it."""
+    """An array's shape in a call, and its padded shape in the executable."""
 
     array: Array
     shape: Shape
@@ -31,8 +31,8 @@ class Fit:
         return tuple(map(slice, self.shape))
 
     def pad(self, given: Any) -> NDArray[Any]:
-        """A copy unless it is lent: XLA may read a NumPy array in place after the call has returned, or write to it."""
-        if isinstance(given, Lent) and self.shape == self.bucket_shape:
+        """Return `given` padded. Copy it unless it is `Borrowed`, since XLA may write to it or read it later."""
+        if isinstance(given, Borrowed) and self.shape == self.bucket_shape:
             return np.asarray(given).reshape(self.shape)
         padded = np.empty(self.bucket_shape, given.dtype)
         if self.shape != self.bucket_shape:
@@ -41,27 +41,30 @@ class Fit:
         return padded
 
     def cut(self, result: Any) -> NDArray[Any]:
-        """On the host, because a slice on the device compiles once for each shape."""
+        """Slice the padding off `result`. Do it on the host, since a slice on the device compiles for each shape."""
         return np.asarray(np.asarray(result)[self.live])
 
 
 def bucket_values(signature: Signature, variant: Variant) -> dict[str, Any]:
-    """The sizes that an executable is traced with. An integer scalar counts at its default, or else at its largest."""
+    """Return the sizes that `variant` is traced with.
+
+    An integer scalar has its bucket's bound if it is an axis, or else its default, or else its upper bound.
+    """
     values: dict[str, Any] = variant.bucket | variant.static
     for scalar in signature.scalars:
-        if scalar.dtype == "int32":
+        if scalar.dtype == "int32" and scalar.name not in values:
             default: Any = scalar.default
             values[scalar.name] = scalar_bounds(scalar, values)[1] if default is None else evaluate(default, values)
     return values
 
 
 def fit_call(signature: Signature, values: Mapping[str, Any], variant: Variant) -> tuple[list[Fit], list[Fit]]:
-    """The inputs and the results of a call whose sizes and scalars are `values`."""
+    """Return how to pad each input and slice each result, for a call whose sizes and scalars are `values`."""
     bounds = bucket_values(signature, variant)
 
     def fit(array: Array) -> Fit:
         shape, bucket_shape = shape_of(array, values), shape_of(array, bounds)
-        if any(size > bound for size, bound in zip(shape, bucket_shape, strict=True)):
+        if not all(0 <= size <= bound for size, bound in zip(shape, bucket_shape, strict=True)):
             raise ArgumentError(f"{array.name}: its bucket holds {list(bucket_shape)}, found the shape {list(shape)}")
         return Fit(array, shape, bucket_shape)
 

@@ -11,13 +11,14 @@ from nojit.format.blobs import Blob
 from nojit.format.index import OpEntry, TargetEntry
 from nojit.op import LoadedOp
 from nojit.runtime import Options, Runtime
-from nojit.xla import host
+from nojit.xla import forks, host
 from nojit.xla.chips import CHIPS, chip_of
 
 # JAX takes most of a second to import, so the modules that need it are imported once a platform is chosen.
 
 
 def find_runtime(platform: str, options: Options) -> Runtime | str:
+    """Return the runtime of `platform` on `options.device`, or the reason why there is none."""
     asked, index = _parse_device(options.device)
     if asked not in (None, platform):
         return f"device={options.device} is not a {platform} device"
@@ -27,6 +28,7 @@ def find_runtime(platform: str, options: Options) -> Runtime | str:
         return 'JAX is not installed; install the `jax` extra: pip install "nojit[jax]"'
     import jax
 
+    forks.claim_process()
     try:
         devices = jax.local_devices(backend=platform)
     except RuntimeError as error:
@@ -42,7 +44,7 @@ def find_runtime(platform: str, options: Options) -> Runtime | str:
 
 
 def _parse_device(device: Any) -> tuple[str | None, int]:
-    """The platform, if `device` names one, and the position among its devices."""
+    """Return the platform, if `device` names one, and the device's index."""
     if device is None or type(device) is int:
         return None, device or 0
     if hasattr(device, "platform"):
@@ -54,7 +56,7 @@ def _parse_device(device: Any) -> tuple[str | None, int]:
 
 @dataclass(frozen=True)
 class _Unusable:
-    """Hardware that is there but cannot be opened: a fault to report, where a plain reason would fall back to `cpu`."""
+    """Hardware that is present but cannot be opened. It refuses all targets, so `load` does not fall back to `cpu`."""
 
     reason: str
 
@@ -90,9 +92,12 @@ class XlaRuntime:
         )
 
     def open(self, target: str, name: str, entry: OpEntry, blobs: Mapping[Blob, bytes]) -> LoadedOp:
+        from nojit.xla.custom_calls import load_custom_calls
         from nojit.xla.op import XlaOp
         from nojit.xla.trees import TreeOp, has_trees
 
+        for blob in filter(None, (variant.export or variant.executable for variant in entry.variants)):
+            load_custom_calls(name, blobs[blob])
         kind = TreeOp if has_trees(entry.signature) else XlaOp
         op = kind(name, entry, blobs, self.devices[self.first :][: entry.signature.shards], self.options.check)
         if not all(variant.executable for variant in entry.variants):

@@ -1,5 +1,6 @@
-"""Let CPU torch tensors into an XLA op."""
+"""Call an XLA op with CPU torch tensors."""
 
+import itertools
 import sys
 from collections.abc import Callable, Iterable
 from typing import Any
@@ -8,10 +9,11 @@ import jax
 import numpy as np
 from numpy.typing import NDArray
 
+from nojit.binding import check_no_overlap
 from nojit.errors import ArgumentError
 from nojit.format.dtypes import ITEMSIZES
 from nojit.format.signature import Signature
-from nojit.xla.padding import Lent
+from nojit.xla.padding import Borrowed
 
 
 def any_tensor(values: Iterable[Any]) -> bool:
@@ -22,28 +24,34 @@ def any_tensor(values: Iterable[Any]) -> bool:
 def call_with_tensors(
     signature: Signature, named: dict[str, Any], run: Callable[[dict[str, Any]], list[Any]]
 ) -> list[Any]:
-    """As on CUDA, results are tensors and a tensor is updated in place. An array that is updated stays an array."""
+    """Call `run` with NumPy views of the tensors among the arguments `named`.
+
+    As on CUDA, new results are tensors and a tensor is updated in place. An array that is updated stays an array.
+    """
     from nojit.tensors import to_torch
 
     tensors = {name: value for name, value in named.items() if any_tensor([value])}
     written = [result.name for result in signature.results]
     arrays = {name: _as_array(name, tensor) for name, tensor in tensors.items()}
-    results = run(named | {name: array if name in written else array.view(Lent) for name, array in arrays.items()})
+    _check_writable({name: tensors[name] for name in written if name in tensors}, arrays)
+    results = run(named | {name: array if name in written else array.view(Borrowed) for name, array in arrays.items()})
     jax.block_until_ready(results)
     for at, name in enumerate(written):
         if name in tensors:
             # XLA will not write into memory that it does not own.
-            _overwrite(name, tensors[name], results[at])
+            np.copyto(arrays[name], np.asarray(results[at]).reshape(arrays[name].shape))
             results[at] = tensors[name]
         elif name not in named:
             results[at] = to_torch(np.asarray(results[at]))
     return results
 
 
-def _overwrite(name: str, tensor: Any, result: Any) -> None:
-    if any(stride == 0 and size > 1 for stride, size in zip(tensor.stride(), tensor.shape, strict=True)):
-        raise ArgumentError(f"{name} is written, so its elements must not overlap; its strides are {tensor.stride()}")
-    np.copyto(_as_array(name, tensor), result)
+def _check_writable(tensors: dict[str, Any], views: dict[str, NDArray[Any]]) -> None:
+    for name, tensor in tensors.items():
+        check_no_overlap(name, tensor.shape, tensor.stride())
+    for first, second in itertools.combinations(tensors, 2):
+        if np.shares_memory(views[first], views[second]):
+            raise ArgumentError(f"{first} and {second} are both written, so they must not overlap")
 
 
 def _as_array(name: str, tensor: Any) -> NDArray[Any]:

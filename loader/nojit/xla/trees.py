@@ -11,6 +11,7 @@ from nojit.binding import name_arguments
 from nojit.errors import ArgumentError, naming_errors
 from nojit.format.schema import suggest
 from nojit.format.signature import Signature
+from nojit.xla.forks import check_not_forked
 from nojit.xla.op import XlaOp
 
 SEPARATOR = "."
@@ -27,13 +28,13 @@ def named_leaves(trees: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
 
 
 def fill(root: str, tree: Any, leaves: Mapping[str, Any]) -> Any:
-    """A pytree like `tree`, of the leaves with its names."""
+    """Return `tree`, which is named `root`, with each leaf replaced by the one of the same name in `leaves`."""
     structure = jax.tree.structure(tree)
     return jax.tree.unflatten(structure, [leaves[name] for name in _names(root, structure)])
 
 
 class TreeOp(XlaOp):
-    """Any containers will do whose keys or attributes spell the names. A donated tree comes back in the caller's."""
+    """An op that takes any pytrees whose paths match its arrays' names. A donated tree keeps its container types."""
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         with naming_errors(self.name):
@@ -48,7 +49,8 @@ class TreeOp(XlaOp):
         return nested[0] if len(nested) == 1 else tuple(nested)
 
     def place(self, name: str, tree: Any) -> Any:
-        """An argument, such as the weights, put on the op's devices once, so that no call has to copy it."""
+        """Put `tree`, the argument called `name`, on the op's devices, so that no call has to copy it."""
+        check_not_forked()
         for leaf, _ in named_leaves({name: tree}):
             if leaf not in self.shardings:
                 raise ArgumentError(f"{self.name}: there is no argument {leaf!r}; {suggest(leaf, self.shardings)}")
@@ -74,7 +76,7 @@ def _names(root: str, structure: Any) -> list[str]:
 
 
 def _branches(leaves: Mapping[str, Any]) -> dict[str, dict[str, Any]]:
-    """By the first part of their names, under the rest of them."""
+    """Group leaves by the first part of their paths, and key them by the rest."""
     branches: dict[str, dict[str, Any]] = {}
     for name, leaf in leaves.items():
         first, _, rest = name.partition(SEPARATOR)
@@ -83,7 +85,7 @@ def _branches(leaves: Mapping[str, Any]) -> dict[str, dict[str, Any]]:
 
 
 def _nest(leaves: Mapping[str, Any]) -> Any:
-    """As dicts, and as lists where the keys count from 0."""
+    """Rebuild a tree from its leaves' paths: as dicts, or as lists where the keys count from 0."""
     if "" in leaves:
         return leaves[""]
     children = {key: _nest(branch) for key, branch in _branches(leaves).items()}

@@ -77,3 +77,35 @@ def test_every_dtype_crosses_without_a_copy(dtype):
 def test_a_wrong_tensor_is_refused(store, wrong, message):
     with pytest.raises(nojit.ArgumentError, match=message):
         store(**as_tensors(store_example(3, 3)) | wrong)
+
+
+@pytest.fixture(scope="module")
+def increment(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("increment")
+    table = 'kernel = "support.xla_ops:INCREMENT"\nbuckets = { rows = 4, columns = 2 }'
+    return nojit.load(write_bundle(folder, specs_of(folder, {"increment": table})))["toy/increment"]
+
+
+@pytest.mark.parametrize("convert", [torch.tensor, jax.device_put])
+@pytest.mark.parametrize("rows", [3, 4])
+@pytest.mark.parametrize("strides", [(0, 1), (1, 1)])
+def test_a_refused_call_changes_no_argument(increment, convert, rows, strides):
+    first, memory = convert(np.zeros((rows, 2), np.float32)), torch.zeros(8)
+    with pytest.raises(nojit.ArgumentError, match="second is written, so its elements must not overlap"):
+        increment(first, memory.as_strided((rows, 2), strides))
+    assert not np.asarray(first).any()
+    assert not memory.any()
+
+
+def test_written_tensors_may_interleave_but_not_overlap(increment):
+    memory = torch.zeros(4, 4)
+    with pytest.raises(nojit.ArgumentError, match="first and second are both written"):
+        increment(memory[:, :2], memory[:, 1:3])
+    increment(memory[:, :2], memory[:, 2:])
+    assert memory.tolist() == [[1, 1, 2, 2]] * 4
+
+
+def test_a_flattened_tensor_is_updated_in_place(increment):
+    first, second = torch.zeros(3, 2), torch.zeros(6)
+    increment(first, second)
+    assert (first.tolist(), second.tolist()) == ([[1, 1]] * 3, [2] * 6)
