@@ -1,4 +1,4 @@
-"""The JIT path: an op's host function run on torch tensors, as any Triton program is."""
+"""The JIT path: an op's host function run on torch tensors, like any Triton program."""
 
 import functools
 from collections.abc import Callable, Mapping, Sequence
@@ -10,6 +10,9 @@ import triton
 
 from nojit import binding
 from nojit_aot.authoring.targets import CUDA_ARCHS, CudaArch
+from nojit_aot.backends.cuda.jit_private import launch_as_built
+from nojit_aot.backends.cuda.trace import trace
+from nojit_aot.backends.cuda.triton_private import intercept_launches
 from nojit_aot.spec import OpSpec
 
 
@@ -31,7 +34,7 @@ class TorchGpu:
 
 
 def bind_jit(spec: OpSpec, gpu: TorchGpu, named: Mapping[str, Any]) -> Callable[[], tuple[torch.Tensor, ...]]:
-    """A function that runs the op on these arguments. All checks are done first, so it costs what Triton costs."""
+    """Check the tensors `named`, and return a function that runs the op on them and adds no cost to Triton's."""
     signature, values = spec.signature, binding.bind(spec.signature, named)
     arguments: dict[str, Any] = {array.name: named.get(array.name) for array in (*signature.arrays, *signature.outputs)}
     arguments |= {scalar.name: values[scalar.name] for scalar in signature.scalars}
@@ -50,7 +53,23 @@ def bind_jit(spec: OpSpec, gpu: TorchGpu, named: Mapping[str, Any]) -> Callable[
     return run
 
 
+def jit_as_built(spec: OpSpec, gpu: TorchGpu) -> Callable[..., tuple[torch.Tensor, ...]]:
+    """Return a function that runs the op on tensors given by name, with only the hints that a build gives Triton.
+
+    The JIT also learns from each call, as that a width is a multiple of 16. That can change the order of a sum.
+    """
+    built = [launch.kernel for launch in trace(spec, gpu.bucket).launches]
+
+    def run(**named: Any) -> tuple[torch.Tensor, ...]:
+        remaining = iter(built)
+        with intercept_launches(lambda *launch: launch_as_built(next(remaining, None), *launch)):
+            return bind_jit(spec, gpu, named)()
+
+    return run
+
+
 def current_gpu(spec: OpSpec, bucket: Mapping[str, int]) -> TorchGpu:
+    """Describe torch's current device for a run of `spec` at `bucket`."""
     arch, device = CUDA_ARCHS[spec.target.chip], torch.device("cuda", torch.cuda.current_device())
     multiprocessors = torch.cuda.get_device_properties(device).multi_processor_count
     return TorchGpu(arch, bucket, min(multiprocessors, arch.multiprocessors), device, spec.tuning(bucket))
