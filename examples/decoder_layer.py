@@ -1,6 +1,7 @@
 """A whole JAX decoder layer as an op, with paged attention inside, sharded weights and a donated cache.
 
-Build it with `PYTHONPATH=examples nojit build examples/layer.toml`.
+The layer keeps its rows apart, so padding cannot reach them. `POOL` mixes rows, so it asks for their number.
+Build both with `PYTHONPATH=examples nojit build examples/layer.toml`.
 """
 
 from dataclasses import dataclass
@@ -52,7 +53,7 @@ def arguments(p):
 
 
 def example(params, sizes, rng):
-    """For `nojit verify`, which makes up the weights and `x`."""
+    """Return the arguments that cannot be random floats. The build and `nojit verify` fill in the rest."""
     paged = ATTENTION.example(params, sizes, rng)
     return {"kv_cache": paged["kv_cache"], "batch": {name: paged[name] for name in BATCH}}
 
@@ -66,4 +67,26 @@ LAYER = jax_step(
     axes=ATTENTION.axes,
     static_sizes=ATTENTION.static_sizes,
     example=example,
+)
+
+
+def mean_pool(xla, params, *, x, tokens):
+    """Average the last layer's rows. `x` has its bucket's rows, and `tokens` says how many are the caller's."""
+    is_live = jnp.arange(len(x)) < tokens
+    return normalize(x).sum(0, jnp.float32, where=is_live[:, None]) / tokens
+
+
+@dataclass(frozen=True)
+class PoolParams:
+    dtype: str
+    hidden: int
+
+
+POOL = jax_step(
+    mean_pool,
+    params=PoolParams,
+    arguments=lambda params: {"x": activations(params)},
+    results=lambda params: {"embedding": Leaf("float32", (params.hidden,))},
+    axes=("tokens",),
+    unpadded=["tokens"],
 )

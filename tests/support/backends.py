@@ -16,7 +16,7 @@ BACKENDS = ["cpu", "interpreter", pytest.param("gpu", marks=pytest.mark.gpu)]
 
 
 class Backend:
-    """`run` gives NumPy results. With `against_jit`, an artifact's are first held to the JIT's, bit for bit."""
+    """`run` gives NumPy results. With `against_jit`, an artifact's must first equal the JIT's, bit for bit."""
 
     def __init__(self, kind, kernel, buckets, *, against_jit=True, **keys):
         self.kind, self._against_jit = kind, against_jit
@@ -45,7 +45,7 @@ class Backend:
         return found
 
     def check(self, arguments):
-        """Run, and hold the results to the reference."""
+        """Run, and check the results against the reference."""
         found = self.run(arguments)
         assert parity.inaccuracies(self.spec, found, parity.run_reference(self.spec, arguments)) == []
         return found

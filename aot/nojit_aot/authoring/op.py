@@ -11,11 +11,13 @@ from typing import Any, Generic, Protocol, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
+from nojit import binding
 from nojit.format.schema import suggest
 from nojit.format.signature import Signature
 from nojit_aot.authoring import defaults
 from nojit_aot.authoring.symbolic import Size
 from nojit_aot.authoring.targets import CudaArch, Target
+from nojit_aot.errors import BuildError
 
 ENTRY_POINT_GROUP = "nojit.ops"
 
@@ -37,16 +39,16 @@ class Gpu(Protocol):
 
     @property
     def tuning(self) -> Mapping[str, int]:
-        """The knobs that `nojit tune` moved from their defaults for this bucket. See `Tuner`."""
+        """The knobs that `nojit tune` changed from their defaults for this bucket. See `Tuner`."""
 
     @property
     def multiprocessors(self) -> Size: ...
 
     def empty(self, shape: Sequence[Size], dtype: str) -> Any:
-        """Scratch that lives for this call and holds anything at first."""
+        """Allocate uninitialized scratch memory of this `shape` and `dtype`, for the duration of the call."""
 
     def view(self, array: Any, dtype: str) -> Any:
-        """The same memory as another dtype of the same size."""
+        """Reinterpret `array` as another `dtype` of the same size."""
 
 
 class Xla(Protocol):
@@ -60,14 +62,14 @@ class Xla(Protocol):
 
     @property
     def shards(self) -> int:
-        """The devices over which the function's arrays are spread. It is 1 within a function that has `Op.shard`."""
+        """The number of devices that the function's arrays are split over. It is 1 if the op has `Op.shard`."""
 
     @property
     def interpret(self) -> bool:
-        """Pass this to `pallas_call`, so that a TPU kernel also compiles for `cpu`."""
+        """Pass this to `pallas_call`, so that a TPU kernel also runs on the CPU."""
 
     def inline(self, op: "Op[Any]", params: Any, /, **arguments: Any) -> Any:
-        """Trace another op here, on whole arrays, and return what the loaded op would."""
+        """Trace `op` with its `params` on whole arrays, and return what the loaded op would for these `arguments`."""
 
 
 @dataclass(frozen=True)
@@ -85,7 +87,7 @@ class Op(Generic[P]):
     """A kernel as the builder sees it.
 
     `reference`, `cuda` and `xla` take the signature's arrays and scalars by name. A disabled array is `None`.
-    A back end is a function, or its name as "module:function", which spares other targets its imports.
+    A back end is a function, or its name as "module:function", so that builds for other targets do not import it.
     """
 
     # A frozen dataclass of the manifest's keys. Its `__post_init__` raises `SchemaError` for an impossible mix.
@@ -97,15 +99,16 @@ class Op(Generic[P]):
     reference: Callable[..., Any] | None = None
     # (params, sizes, rng) -> valid random arguments of these sizes, by name. Floats may be left out: see `arguments`.
     example: Callable[[P, Mapping[str, int], np.random.Generator], dict[str, Any]] = defaults.no_example
-    # (params, result name, found, expected) -> how a result falls short of the reference's, or None.
+    # (params, result name, found, expected) -> how a result differs from the reference's, or None.
     compare: Callable[[P, str, NDArray[Any], NDArray[Any]], str | None] = defaults.compare
     # (gpu: Gpu, params, **arguments, **outputs) -> None: allocates scratch and launches.
     cuda: Backend | None = None
-    # (xla: Xla, params, **arguments) -> the results, as a tuple. Scalars come as arrays of no dimensions.
+    # (xla: Xla, params, **arguments) -> the results, as a tuple. Scalars come as 0-d arrays.
+    # Arrays are padded to the bucket, and that must not change the results: see `Signature.unpadded`.
     xla: Backend | None = None
     # Keys that give a named size exactly, as one size or a list. XLA targets need them; CUDA ignores them.
     static_sizes: tuple[str, ...] = ()
-    # (params, target, sizes) -> None: raises `SchemaError` for a bucket that the target cannot hold.
+    # (params, target, sizes) -> None: raises `SchemaError` for a bucket that does not fit the target.
     check: Callable[[P, Target, Mapping[str, int]], None] | None = None
     # (params, shards) -> the params of one shard, which `xla` and `check` then get. See `Array.split`.
     # Without it, `xla` gets whole arrays, and XLA divides the work.
@@ -123,8 +126,26 @@ class Op(Generic[P]):
                 raise TypeError(f'a back end is a plain function or "module:function", not a {type(backend).__name__}')
 
     def arguments(self, params: P, sizes: Mapping[str, int], rng: np.random.Generator) -> dict[str, Any]:
-        """The `example`, with unit normal values for the floats that it leaves out."""
+        """Return the `example` of these `sizes`, with unit normal values for the floats that it leaves out."""
         return defaults.complete_example(self.signature(params), self.example(params, sizes, rng), sizes, rng)
+
+    def run_reference(self, params: P, arguments: Mapping[str, Any]) -> tuple[NDArray[Any], ...]:
+        """Return the reference's results for NumPy `arguments`, given by name."""
+        if self.reference is None:
+            raise BuildError("the op has no `reference` to check its results against; give its Op one")
+        signature = self.signature(params)
+        values = binding.bind(signature, arguments)
+        arrays = {array.name: arguments.get(array.name) for array in signature.arrays}
+        results = self.reference(params, **arrays, **{each.name: values[each.name] for each in signature.scalars})
+        return tuple(results) if isinstance(results, tuple | list) else (results,)
+
+    def inaccuracies(self, params: P, found: Sequence[NDArray[Any]], expected: Sequence[NDArray[Any]]) -> list[str]:
+        """Describe each result in `found` that `compare` rejects, given the reference's in `expected`."""
+        return [
+            f"{result.name} against the reference: {problem}"
+            for result, ours, theirs in zip(self.signature(params).results, found, expected, strict=True)
+            if (problem := self.compare(params, result.name, ours, theirs))
+        ]
 
 
 def backend_name(backend: Backend | None) -> str | None:
@@ -132,7 +153,7 @@ def backend_name(backend: Backend | None) -> str | None:
 
 
 def resolve_backend(backend: Backend | None) -> Callable[..., Any]:
-    """This imports its compiler."""
+    """Return the function that `backend` is or names. This imports its compiler."""
     function: Callable[..., Any] = backend if callable(backend) else pkgutil.resolve_name(str(backend))
     return function
 
@@ -149,7 +170,7 @@ def op_reference(name: str) -> str:
 
 
 def find_op(name: str) -> Op[Any]:
-    """The op of an entry point's name, or of "module:attribute"."""
+    """Import an op by `name`, which is an entry point or "module:attribute"."""
     reference = op_reference(name)
     try:
         op = pkgutil.resolve_name(reference)
@@ -161,7 +182,7 @@ def find_op(name: str) -> Op[Any]:
 
 
 def dtype_among(*allowed: str) -> Callable[[str], str]:
-    """For a key that names a dtype: `Annotated[str, dtype_among("bfloat16", "float32")]`."""
+    """Return a check that a key is an `allowed` dtype: `Annotated[str, dtype_among("bfloat16", "float32")]`."""
 
     def check(name: str) -> str:
         name = _DTYPE_ALIASES.get(name, name)

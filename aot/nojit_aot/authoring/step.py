@@ -21,7 +21,7 @@ Trees = Mapping[str, Any]
 
 @dataclass(frozen=True)
 class Leaf:
-    """An array of a pytree. Its place gives it its name, and its fields mean what those of `Array` mean."""
+    """An array of a pytree. It is named by its path, and its fields are those of `Array`."""
 
     dtype: Any
     shape: Sequence[Size | str]
@@ -35,22 +35,28 @@ def jax_step(
     arguments: Callable[[Any], Trees],
     results: Callable[[Any], Trees] = lambda params: {},
     donate: Sequence[str] = (),
+    unpadded: Sequence[str] = (),
     reference: Callable[..., Any] | None = None,
     example: Callable[[Any, Mapping[str, int], np.random.Generator], Trees] = defaults.no_example,
     **more: Any,
 ) -> Op[Any]:
-    """`function(xla, params, **arguments)` returns the `results`, and then the new values of those in `donate`.
+    """Make an op of a JAX function over pytrees.
 
     Args:
+        function: `(xla, params, **arguments)` to the `results`, and then the new values of those in `donate`.
         arguments: from the params to pytrees of `Leaf`, `Array` or `jax.ShapeDtypeStruct`, and to any `Scalar`.
         results: the same, for the results that are not donated arguments.
+        donate: the arguments that are updated in place.
+        unpadded: named sizes. `function` also gets each one's value before padding, as an int32 argument of that name.
+        reference, example: as in `Op`, but on pytrees.
         more: the other fields of `Op`.
     """
-    step = _Step(arguments, results, tuple(donate))
+    step = _Step(arguments, results, tuple(donate), tuple(unpadded))
 
     @functools.wraps(function)
     def on_leaves(xla: Xla, params: Any, /, **leaves: Any) -> tuple[Any, ...]:
-        return step.flatten_results(params, function(xla, params, **step.nest_arguments(params, leaves)))
+        sizes = {name: leaves[name] for name in step.unpadded}
+        return step.flatten_results(params, function(xla, params, **step.nest_arguments(params, leaves), **sizes))
 
     def reference_on_leaves(params: Any, /, **leaves: Any) -> tuple[Any, ...]:
         assert reference is not None
@@ -70,6 +76,7 @@ class _Step:
     arguments: Callable[[Any], Trees]
     fresh: Callable[[Any], Trees]
     donate: tuple[str, ...]
+    unpadded: tuple[str, ...]
 
     def results(self, params: Any) -> Trees:
         arguments, fresh = self.arguments(params), self.fresh(params)
@@ -86,6 +93,7 @@ class _Step:
             arrays=tuple(each for each in given if isinstance(each, Array)),
             results=tuple(each for each in returned if isinstance(each, Array)),
             scalars=tuple(each for each in given if isinstance(each, Scalar)),
+            unpadded=self.unpadded,
         )
 
     def nest_arguments(self, params: Any, leaves: Mapping[str, Any]) -> dict[str, Any]:

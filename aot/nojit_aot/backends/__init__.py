@@ -10,7 +10,7 @@ A back end is a folder here, named in `nojit.runtime.PLATFORMS`, with two module
 """
 
 import importlib
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, Protocol
 
 from numpy.typing import NDArray
@@ -85,6 +85,11 @@ class Backend(Protocol):
 
     def jit_runner(self, spec: OpSpec, variant: Variant) -> Runner:
         """Return a runner of the op's source through the JIT, as it is built for this bucket."""
+
+    def padding_leaks(
+        self, spec: OpSpec, variant: Variant, artifact: Runner, points: Sequence[Mapping[str, int]], seed: int
+    ) -> Iterator[str]:
+        """Describe how padding changes the results of `artifact`, in random calls with the sizes of each point."""
 
     def most_processes(self, platform: str, example_bytes: int) -> int:
         """Return how many processes can share the device, if the largest array of each takes `example_bytes`."""

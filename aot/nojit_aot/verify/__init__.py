@@ -1,7 +1,9 @@
 """`nojit verify`: check every hash, and then every bucket that this machine can run."""
 
 import contextlib
+import dataclasses
 import functools
+import itertools
 import os
 import tempfile
 from collections.abc import Iterator, Sequence
@@ -11,6 +13,7 @@ from typing import Literal, NamedTuple
 import numpy as np
 
 import nojit
+from nojit.binding import bind
 from nojit.bundle import choose_target
 from nojit.format.blobs import read_blob
 from nojit.format.index import Index, Variant
@@ -19,11 +22,12 @@ from nojit_aot.backends import backend_of
 from nojit_aot.errors import WorkerError
 from nojit_aot.spec import OpSpec
 from nojit_aot.verify import parity
+from nojit_aot.verify.memory import memory_limit
 from nojit_aot.workers.job import Job
 from nojit_aot.workers.pool import Pool
 from nojit_aot.workers.process import ONE_THREAD
 
-# The host memory that checking an example takes, in sizes of its largest array. The reference works in float64.
+# The host memory needed to check an example, as a multiple of its largest array. The reference works in float64.
 HOST_COPIES = 12
 
 # Each worker process loads the bundle once.
@@ -60,22 +64,18 @@ def verify(folder: Path, required: Sequence[str] = (), seed: int = 0, jobs: int 
                 yield Finding("FAILED", wanted, str(found).removeprefix(f"{wanted}: "))
             else:
                 target, on_device, example_bytes = found
-                pool.size = max(min(jobs, on_device, _host_bytes() // 2 // (HOST_COPIES * example_bytes)), 1)
+                pool.size = max(min(jobs, on_device, memory_limit() // 2 // (HOST_COPIES * example_bytes)), 1)
                 yield from _check_target(pool, folder, index, target, seed)
 
 
-def _host_bytes() -> int:
-    return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
-
-
 def _buckets(index: Index, target: str) -> list[tuple[OpSpec, Variant]]:
-    """An op's largest bucket takes longest, so it comes first."""
+    """List the target's buckets. An op's largest takes longest, so it comes first."""
     specs = [(OpSpec.from_entry(name, target, op), op) for name, op in index[target].ops.items()]
     return [(spec, variant) for spec, op in specs for variant in op.variants[::-1]]
 
 
 def _check_target(pool: Pool, folder: Path, index: Index, target: str, seed: int) -> Iterator[Finding]:
-    """Check the buckets side by side, and report them in order."""
+    """Check the buckets in parallel, and report them in order."""
     jobs = [
         Job(spec.label(variant), f"{__name__}:_check_bucket", (folder, index.digest, spec, variant, seed))
         for spec, variant in _buckets(index, target)
@@ -104,13 +104,18 @@ def _open_target(folder: Path, digest: str, wanted: str) -> tuple[str, int, int]
 
 
 def _check_bucket(folder: Path, digest: str, spec: OpSpec, variant: Variant, seed: int) -> Finding:
-    """In a worker."""
+    """In a worker: check one bucket at its largest sizes, its smallest, and some between."""
     op = _load(folder, target=str(spec.target), digest=digest, check=True)[spec.name]
-    artifact, jit, rng = parity.artifact_runner(spec, op), parity.jit_runner(spec, variant), np.random.default_rng(seed)
-    problems = [
-        f"at {sizes}, {problem}"
-        for sizes in parity.edge_sizes(spec, variant, rng)
-        for problem in parity.disagreements(spec, artifact, jit, spec.op.arguments(spec.params, sizes, rng))
-    ]
+    artifact, rng = parity.artifact_runner(spec, op), np.random.default_rng(seed)
+    jit_at = functools.cache(lambda *bucket: parity.jit_runner(spec, dataclasses.replace(variant, bucket=dict(bucket))))
+    problems, points = [], list(parity.edge_sizes(spec, variant, rng))
+    for sizes in points:
+        arguments = spec.op.arguments(spec.params, sizes, rng)
+        # The call may land in another bucket, as when an axis is a scalar whose bounds exclude this size.
+        values = bind(spec.signature, arguments)
+        jit = jit_at(*op.bucket(**{axis: values[axis] for axis in variant.bucket}).items())
+        problems += [f"at {sizes}, {problem}" for problem in parity.disagreements(spec, artifact, jit, arguments)]
+    leaks = backend_of(spec.target.platform).padding_leaks(spec, variant, artifact, points, seed)
+    problems += itertools.islice(leaks, 1)
     detail = "; ".join(problems) or ("" if spec.op.reference else "against the JIT alone: it has no reference")
     return Finding("FAILED" if problems else "ok", spec.label(variant), detail)

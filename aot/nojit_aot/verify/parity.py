@@ -1,25 +1,24 @@
-"""Hold an artifact to the JIT run of its source, bit for bit, and both to the op's reference."""
+"""Check an artifact against the JIT run of its source, bit for bit, and against the op's reference."""
 
-import contextlib
 import math
 from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
 
-from nojit import CorruptBundleError, LoadedOp, binding
+from nojit import LoadedOp, binding
 from nojit.format.dtypes import ITEMSIZES
 from nojit.format.index import Variant
 from nojit.format.signature import Signature
-from nojit_aot.backends import Results, Runner, as_tuple, backend_of
-from nojit_aot.errors import BuildError
+from nojit_aot.authoring.defaults import with_free_sizes
+from nojit_aot.backends import Results, Runner, backend_of
 from nojit_aot.spec import OpSpec
 
 MAX_EXAMPLE_BYTES = 256 << 20
 
 
 def edge_sizes(spec: OpSpec, variant: Variant, rng: np.random.Generator) -> Iterator[dict[str, int]]:
-    """A bucket's largest sizes, its smallest, and a random point between."""
+    """Yield a bucket's largest sizes, its smallest, and a random point between."""
     least = {axis: served[0] for axis, served in spec.served(variant.bucket).items()}
     between = {axis: int(rng.integers(least[axis], bound + 1)) for axis, bound in variant.bucket.items()}
     for point in (variant.bucket, least, between):
@@ -28,12 +27,12 @@ def edge_sizes(spec: OpSpec, variant: Variant, rng: np.random.Generator) -> Iter
 
 
 def example_bytes(spec: OpSpec, variant: Variant) -> int:
-    """About the most that one array of an example takes. Static sizes cannot shrink."""
+    """Estimate the size of the largest array of an example. Static sizes cannot shrink."""
     return max(MAX_EXAMPLE_BYTES, _largest_bytes(spec.signature, dict.fromkeys(variant.bucket, 1) | variant.static))
 
 
 def _affordable(signature: Signature, point: dict[str, int], least: dict[str, int]) -> Iterator[dict[str, int]]:
-    """A CUDA bucket may hold more than any memory. Then each axis keeps its size in turn, while the others shrink."""
+    """Yield `point` if its arrays fit in memory. Otherwise keep each axis at its size in turn, and shrink the rest."""
     if _largest_bytes(signature, point) <= MAX_EXAMPLE_BYTES:
         yield point
         return
@@ -46,34 +45,24 @@ def _affordable(signature: Signature, point: dict[str, int], least: dict[str, in
 
 
 def _largest_bytes(signature: Signature, sizes: Mapping[str, int]) -> int:
-    """Of the arrays whose shapes these sizes decide, with integer scalars at their largest."""
-    values = dict(sizes)
-    values |= {each.name: int(binding.scalar_bounds(each, values)[1]) for each in signature.scalars}
-    largest = 0
-    for array in (*signature.inputs, *signature.outputs):
-        with contextlib.suppress(CorruptBundleError):  # a size such as num_pages, which no bucket bounds
-            largest = max(largest, math.prod(binding.shape_of(array, values)) * ITEMSIZES[array.dtype])
-    return largest
+    """Return the size of the largest array. An integer scalar that is not in `sizes` counts at its upper bound."""
+    values = with_free_sizes(signature, sizes)
+    for scalar in signature.scalars:
+        values.setdefault(scalar.name, int(binding.scalar_bounds(scalar, values)[1]))
+    arrays = (*signature.inputs, *signature.outputs)
+    return max((math.prod(binding.shape_of(array, values)) * ITEMSIZES[array.dtype] for array in arrays), default=0)
 
 
 def run_reference(spec: OpSpec, arguments: Mapping[str, Any]) -> Results:
-    signature, values = spec.signature, binding.bind(spec.signature, arguments)
-    arrays = {array.name: arguments.get(array.name) for array in signature.arrays}
-    scalars = {scalar.name: values[scalar.name] for scalar in signature.scalars}
-    if spec.op.reference is None:
-        raise BuildError(f"{spec.kernel} has no `reference` to hold its results to; give its Op one")
-    return as_tuple(spec.op.reference(spec.params, **arrays, **scalars))
+    return spec.op.run_reference(spec.params, arguments)
 
 
 def inaccuracies(spec: OpSpec, found: Results, expected: Results) -> list[str]:
-    problems = (
-        (result.name, spec.op.compare(spec.params, result.name, ours, theirs))
-        for result, ours, theirs in zip(spec.signature.results, found, expected, strict=True)
-    )
-    return [f"{name} against the reference: {problem}" for name, problem in problems if problem]
+    return spec.op.inaccuracies(spec.params, found, expected)
 
 
 def disagreements(spec: OpSpec, artifact: Runner, jit: Runner, arguments: Mapping[str, Any]) -> list[str]:
+    """Describe how `artifact` differs from `jit` and from the reference, on these `arguments`."""
     found = artifact(arguments)
     differing = [
         f"{result.name} is not the JIT's, bit for bit"

@@ -10,7 +10,7 @@ import pytest
 from numpy.testing import assert_array_equal
 
 import nojit
-from nojit_aot.backends.xla.jit import jit_variant
+from nojit_aot.backends.xla.jit import Jit
 from support.xla_ops import TABLES, specs_of, store_example, store_reference, write_bundle
 
 
@@ -160,4 +160,4 @@ def test_a_loaded_bundle_serves_threads_without_its_folder(toy_folder, tmp_path)
 def test_the_artifact_equals_the_jit_run(store, tmp_path):
     (spec,) = specs_of(tmp_path, {"store": TABLES["store"]})
     example = store_example(3, 2) | {"new": np.random.default_rng(0).standard_normal((3, 4), np.float32)}
-    assert_results(jit_variant(spec, next(spec.variants()))(**example, scale=0.3), store(**example, scale=0.3))
+    assert_results(Jit(spec, next(spec.variants())).run(example | {"scale": 0.3}), store(**example, scale=0.3))

@@ -9,7 +9,7 @@ from jax.sharding import PartitionSpec as P
 from numpy.testing import assert_array_equal
 
 import nojit
-from nojit_aot.backends.xla.jit import jit_variant
+from nojit_aot.backends.xla.jit import Jit
 from nojit_aot.errors import ManifestError
 from support.executables import compile_variant
 from support.xla_ops import (
@@ -83,7 +83,7 @@ def serve_sharded(folder):
     example = store_example(3, 2)
     expected = store_reference(**example)[0]
     spec = specs_of(Path(folder), SHARDED)[1]
-    assert_array_equal(jit_variant(spec, next(spec.variants()))(**example)[0], expected)
+    assert_array_equal(Jit(spec, next(spec.variants())).run(example)[0], expected)
     inside_jit = jax.jit(lambda new, cache: store(new + 0, cache, example["table"])[0])
     assert_array_equal(inside_jit(*jax.device_put((example["new"], example["cache"]), by_head)), expected)
     with jax.set_mesh(jax.make_mesh((4,), ("model",), (AxisType.Explicit,), devices=devices[:4])):

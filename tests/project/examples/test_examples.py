@@ -45,7 +45,10 @@ def test_every_target_is_built_and_the_layer_verifies(folder):
         *(("cuda:sm80", "cubin"), ("cuda:sm90", "cubin")),
         *(("cpu", "executable"), ("cpu", "export"), ("tpu:v6e:2x2", "export")),
     }
-    assert re.search(r"^ok +layer/decoder for cpu", run_nojit(folder.parent, *VERIFY), re.MULTILINE)
+    assert re.findall(r"^ok +layer/(\w+) for cpu", run_nojit(folder.parent, *VERIFY), re.MULTILINE) == [
+        "decoder",
+        "pool",
+    ]
 
 
 def test_inspect_shows_the_resources_that_ptxas_reports(folder, tmp_path):
@@ -125,6 +128,8 @@ def serve_the_layer(folder):
             for found, expected in zip(results, numpy_layer(params, weights, x, **given), strict=True):
                 assert compare(params, "", np.asarray(found), expected) is None
     print(events)
+    x = np.float32([[3] * 256, [-5] * 256, [7] * 256])
+    np.testing.assert_allclose(nojit.load(folder, target="cpu")["layer/pool"](x), np.full(256, 1 / 3), 1e-5)
 
 
 def test_the_layer_serves_from_two_devices_and_compiles_nothing(folder):

@@ -1,6 +1,6 @@
 """The CUDA back end: a bucket becomes a launch plan and its cubins."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 from nojit import IncompatibleBundleError
@@ -61,10 +61,14 @@ class _Cuda:
         return run
 
     def jit_runner(self, spec: OpSpec, variant: Variant) -> Runner:
-        from nojit_aot.backends.cuda.jit import bind_jit, current_gpu
+        from nojit_aot.backends.cuda.jit import current_gpu, jit_as_built
 
-        gpu = current_gpu(spec, variant.bucket)
-        return self.runner(lambda **tensors: bind_jit(spec, gpu, tensors)())
+        return self.runner(jit_as_built(spec, current_gpu(spec, variant.bucket)))
+
+    def padding_leaks(
+        self, spec: OpSpec, variant: Variant, artifact: Runner, points: Sequence[Mapping[str, int]], seed: int
+    ) -> Iterator[str]:
+        return iter(())
 
     def most_processes(self, platform: str, example_bytes: int) -> int:
         gpu = driver.device(0)

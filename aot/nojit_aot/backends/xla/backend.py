@@ -1,7 +1,7 @@
 """The XLA back end, for `tpu` and `cpu`: a bucket becomes an exported module and its executable."""
 
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -17,7 +17,7 @@ from nojit_aot.spec import OpSpec
 
 class _Xla:
     static_shapes = True
-    pads = False
+    pads = True
     tunable = False
     compilers: tuple[str, ...] = ("jax", "jaxlib")
     compiler_variables: tuple[str, ...] = ("JAX_", "XLA_FLAGS", "LIBTPU_INIT_ARGS")
@@ -56,9 +56,21 @@ class _Xla:
         return lambda arguments: tuple(map(np.asarray, as_tuple(call(**arguments))))
 
     def jit_runner(self, spec: OpSpec, variant: Variant) -> Runner:
-        from nojit_aot.backends.xla.jit import jit_variant
+        from nojit_aot.backends.xla.jit import Jit
 
-        return self.runner(jit_variant(spec, variant))
+        return Jit(spec, variant).run
+
+    def padding_leaks(
+        self, spec: OpSpec, variant: Variant, artifact: Runner, points: Sequence[Mapping[str, int]], seed: int
+    ) -> Iterator[str]:
+        from nojit_aot.backends.xla.jit import Jit
+        from nojit_aot.backends.xla.leaks import LeakCheck
+
+        check = LeakCheck(Jit(spec, variant), np.random.default_rng(seed), artifact)
+        padded = [sizes for sizes in points if sizes != variant.bucket | variant.static]
+        padded.sort(key=lambda sizes: sum(sizes.values()))
+        # A reference has already been run at every point. The smallest is enough for the check's other inputs.
+        return filter(None, map(check.find, padded[:1] if spec.op.reference else padded))
 
     def most_processes(self, platform: str, example_bytes: int) -> int:
         return 1 if platform == "tpu" else sys.maxsize  # a TPU belongs to one process

@@ -1,5 +1,6 @@
 """Build one bucket of an XLA target. This changes JAX's settings, so it belongs in a worker process."""
 
+import functools
 import warnings
 from collections.abc import Sequence
 from typing import Any
@@ -10,7 +11,7 @@ from nojit.format.index import Variant
 from nojit.format.signature import Signature
 from nojit.xla import convention
 from nojit.xla.fingerprint import take
-from nojit.xla.jax_private import dump_executable
+from nojit.xla.jax_private import cpu_custom_calls, dump_executable
 from nojit_aot.authoring.targets import Target
 from nojit_aot.backends.xla.devices import keep_to_the_host, require_libtpu, topology_arguments
 from nojit_aot.backends.xla.trace import argument_types, bucket_function, tracing_for
@@ -29,6 +30,7 @@ def fingerprint(target: Target, lower_only: bool) -> dict[str, str]:
 
 
 def configure() -> None:
+    """Set up JAX in this process for a reproducible build."""
     keep_to_the_host()
     # Locations would put the build's paths into the artifacts.
     jax.config.update("jax_traceback_in_locations_limit", 0)
@@ -37,13 +39,23 @@ def configure() -> None:
 
 
 def export_variant(spec: OpSpec, variant: Variant) -> bytes:
+    """Return the op's function for `variant` as a serialized `jax.export` module."""
     with tracing_for(spec):
-        function = jax.jit(bucket_function(spec, variant))
-        module = jax.export.export(function, platforms=[spec.target.platform])(*argument_types(spec, variant))
+        function, types = jax.jit(bucket_function(spec, variant)), argument_types(spec, variant)
+        export = functools.partial(jax.export.export, function, platforms=[spec.target.platform])
+        try:
+            module = export()(*types)
+        except ValueError as error:
+            # JAX exports only the custom calls that later versions will keep. A `cpu` bundle pins jaxlib, so it may
+            # use all of jaxlib's. Any other is refused again, by name: a server would not have it.
+            if not (shipped := sorted(name for name in cpu_custom_calls() if name in str(error))):
+                raise
+            module = export(disabled_checks=list(map(jax.export.DisabledSafetyCheck.custom_call, shipped)))(*types)
         return bytes(module.serialize())
 
 
 def build_executable(export: bytes, signature: Signature, devices: Sequence[Any]) -> bytes:
+    """Compile the module `export` for `devices`, and serialize the executable."""
     with warnings.catch_warnings():
         warnings.filterwarnings("error", "Some donated buffers were not usable")
         try:

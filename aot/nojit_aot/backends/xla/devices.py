@@ -15,11 +15,11 @@ from nojit_aot.errors import BuildError
 
 
 def keep_to_the_host() -> None:
-    """For a whole process, before it first uses JAX."""
+    """Keep this process from opening an accelerator. Call it before the first use of JAX."""
     jax.config.update("jax_platforms", "cpu")
     # Off a TPU host, libtpu would wait for the cloud's metadata server.
     os.environ["TPU_SKIP_MDS_QUERY"] = "1"
-    # libtpu's lock file admits one process a machine. It guards the chips, which a compile does not open.
+    # libtpu's lock file allows one process per machine. It guards the chips, which a compile does not open.
     os.environ["ALLOW_MULTIPLE_LIBTPU_LOAD"] = "1"
 
 
@@ -32,6 +32,7 @@ def require_libtpu(target: Target) -> None:
 
 
 def topology_arguments(target: Target) -> dict[str, Any]:
+    """Return the arguments of JAX's `get_topology_desc` for a TPU `target`."""
     chip = CHIPS[target.chip]
     slices = {extents(name): name for name in chip.slices}
     bounds = extents(target.topology or chip.slices[0])

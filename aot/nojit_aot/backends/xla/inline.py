@@ -23,17 +23,19 @@ class XlaTracing:
     target: Target
     bucket: Mapping[str, int]
     shards: int = 1
+    # The padding check runs every target's function on the CPU.
+    on_cpu: bool = False
 
     @property
     def interpret(self) -> bool:
-        return self.target.platform == "cpu"
+        return self.on_cpu or self.target.platform == "cpu"
 
     def inline(self, op: Op[Any], params: Any, /, **arguments: Any) -> Any:
         return inline(op, params, self, arguments)
 
 
 def whole_function(op: Op[Any], params: Any, xla: XlaTracing) -> Callable[..., tuple[Any, ...]]:
-    """It takes the signature's arrays and scalars by position. Without `op.shard`, XLA divides the work."""
+    """Return the op's function of positional arrays and scalars. Without `op.shard`, XLA divides the work."""
     signature, backend = op.signature(params), resolve_backend(op.xla)
     parameters = convention.parameters(signature)
     disabled = {array.name: None for array in signature.arrays if array.disabled_by}
@@ -55,6 +57,7 @@ def whole_function(op: Op[Any], params: Any, xla: XlaTracing) -> Callable[..., t
 
 
 def inline(op: Op[Any], params: Any, xla: XlaTracing, arguments: Mapping[str, Any]) -> Any:
+    """Trace `op` within the function that `xla` was given to. See `Xla.inline`."""
     signature = op.signature(params)
     if op.xla is None:
         raise BuildError("only an op with an `xla` back end can be inlined")

@@ -1,9 +1,10 @@
-"""The jobs of an XLA target, as a worker runs them. Each spec has one bucket."""
+"""The jobs of an XLA target, as a worker runs them. Except in `check_padding`, each spec has one bucket."""
 
 from nojit.format.signature import Signature
 from nojit_aot.authoring.targets import Target
 from nojit_aot.backends import Product
 from nojit_aot.backends.xla import compile as compiler
+from nojit_aot.backends.xla import padding_check
 from nojit_aot.backends.xla.devices import devices_for
 from nojit_aot.spec import OpSpec
 
@@ -16,6 +17,11 @@ def trace(spec: OpSpec) -> Product:
     compiler.configure()
     spec.check_fits()
     return Product(content=compiler.export_variant(spec, next(spec.variants())))
+
+
+def check_padding(spec: OpSpec) -> Product:
+    compiler.configure()
+    return Product(padding_check.check_padding(spec))
 
 
 def compile(export: bytes, signature: Signature, target: Target) -> Product:

@@ -1,4 +1,4 @@
-"""Whether an op can be split over as many devices as its manifest asks."""
+"""Check that an op can be split over as many devices as its manifest asks."""
 
 import dataclasses
 from typing import Any
@@ -13,7 +13,7 @@ MAX_CPU_SHARDS = 64
 
 
 def check_shards(spec: OpSpec) -> None:
-    """Raises `ValueError` with the reason."""
+    """Raise `ValueError`, with the reason, if the op cannot be split over `spec.shards` devices."""
     target = spec.target
     if target.platform == "tpu" and not target.topology:
         raise ValueError(f"{target} is one device; name a slice, such as {target}:2x2, and set this key for it alone")
@@ -26,6 +26,7 @@ def check_shards(spec: OpSpec) -> None:
 
 
 def check_split(op: Op[Any], params: Any, shards: int) -> None:
+    """Raise `ValueError` unless every array of `op` divides evenly into `shards` parts."""
     whole = op.signature(params)
     arrays = (*whole.inputs, *whole.results)
     if op.shard is None:

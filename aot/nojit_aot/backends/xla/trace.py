@@ -10,6 +10,7 @@ from jax.sharding import AbstractDevice, AbstractMesh, AxisType, NamedSharding
 from nojit.binding import shape_of
 from nojit.errors import CorruptBundleError
 from nojit.format.index import Variant
+from nojit.format.schema import suggest
 from nojit.format.signature import Array, Scalar
 from nojit.xla import convention
 from nojit.xla.chips import CHIPS
@@ -19,8 +20,9 @@ from nojit_aot.errors import BuildError
 from nojit_aot.spec import OpSpec
 
 
-def bucket_function(spec: OpSpec, variant: Variant) -> Callable[..., tuple[Any, ...]]:
-    whole = whole_function(spec.op, spec.params, XlaTracing(spec.target, variant.bucket, spec.shards))
+def bucket_function(spec: OpSpec, variant: Variant, on_cpu: bool = False) -> Callable[..., tuple[Any, ...]]:
+    """Return the op's function for `variant`. With `on_cpu`, its Pallas kernels are interpreted on any target."""
+    whole = whole_function(spec.op, spec.params, XlaTracing(spec.target, variant.bucket, spec.shards, on_cpu))
 
     def function(*arguments: Any) -> tuple[Any, ...]:
         results = whole(*arguments)
@@ -33,7 +35,10 @@ def bucket_function(spec: OpSpec, variant: Variant) -> Callable[..., tuple[Any, 
 
 
 def argument_types(spec: OpSpec, variant: Variant) -> list[jax.ShapeDtypeStruct]:
-    parameters = convention.parameters(spec.signature)
+    """Return the shape, dtype and sharding of each argument of `bucket_function`."""
+    parameters, sizes = convention.parameters(spec.signature), variant.bucket | variant.static
+    for name in set(spec.signature.unpadded) - sizes.keys():
+        raise BuildError(f"unpadded: there is no size {name!r}; {suggest(name, sizes)}")
     types = [_type_of(parameter, spec, variant) for parameter in parameters]
     if spec.shards == 1:
         return types
@@ -43,7 +48,7 @@ def argument_types(spec: OpSpec, variant: Variant) -> list[jax.ShapeDtypeStruct]
 
 @contextlib.contextmanager
 def tracing_for(spec: OpSpec) -> Iterator[None]:
-    """Shuts out the settings that would change a trace, and tells Pallas the chip, which need not be present."""
+    """Fix the settings that would change a trace, and tell Pallas the chip, which need not be present."""
     with contextlib.ExitStack() as stack:
         stack.enter_context(convention.precision(spec.signature))
         stack.enter_context(jax.default_matmul_precision(None))
