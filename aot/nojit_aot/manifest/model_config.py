@@ -31,10 +31,9 @@ def read_config(model: str) -> tuple[str, dict[str, Any]]:
 
 def _download(model: str) -> Path:
     with needing_extra("transformers"):
-        import httpx
         from huggingface_hub import hf_hub_download
     try:
         return Path(hf_hub_download(model, CONFIG_NAME))
-    except (OSError, ValueError, httpx.HTTPError) as error:
+    except Exception as error:  # also those of the Hub's HTTP library, which differs between its versions
         reason = " ".join(str(error).split())
         raise ModelError(f"there is no such file or folder, and downloading it from the Hub failed: {reason}") from None

@@ -1,8 +1,10 @@
-"""Numbers that are none, and a disk that is full."""
+"""NaN in an option, a full disk, and a download that fails."""
 
 import json
 import os
+import sys
 import time
+import types
 
 import click
 import pytest
@@ -52,3 +54,12 @@ def test_an_init_that_cannot_finish_writing_does_not_block_the_next(project, on_
     output, _ = project.start(*arguments, before=full_disk).communicate()
     assert output == "Error: model.toml: File too large\n" * (on_signal == "SIG_IGN")
     assert "Wrote model.toml" in project.run(*arguments)
+
+
+def test_a_failed_download_is_reported_whichever_http_library_the_hub_uses(command, monkeypatch):
+    def download(model, name):
+        raise LookupError("no route")
+
+    monkeypatch.setitem(sys.modules, "huggingface_hub", types.SimpleNamespace(hf_hub_download=download))
+    monkeypatch.setitem(sys.modules, "httpx", None)
+    assert "downloading it from the Hub failed: no route" in command("init", "team/model", status=1)
