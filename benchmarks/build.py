@@ -1,4 +1,4 @@
-"""What a build costs: clean on one core and on two, unchanged, and with ten times the artifacts.
+"""Measure a build: clean on one core and on two, unchanged, and with ten times the artifacts.
 
 python benchmarks/build.py
 
@@ -32,12 +32,12 @@ class Cost(NamedTuple):
 
 
 def measure(manifests, out, cache, cores):
-    """One `nojit build`, held to these cores: XLA would otherwise use a second even under `--jobs 1`."""
+    """Measure one `nojit build`, pinned to `cores`. XLA would otherwise use a second even under `--jobs 1`."""
     command = [sys.executable, "-m", "nojit_aot", "build", manifests, "--lower-only", "--out", out, "--cache", cache]
     before, peaks = os.times(), []
     with tempfile.TemporaryFile("w+") as log:
         started = time.perf_counter()
-        build = subprocess.Popen(command, stdout=log, stderr=log, preexec_fn=lambda: os.sched_setaffinity(0, cores))
+        build = subprocess.Popen(["taskset", "--cpu-list", ",".join(map(str, cores)), *command], stdout=log, stderr=log)
         while build.poll() is None:
             with contextlib.suppress(psutil.Error):
                 own = psutil.Process(build.pid)
@@ -54,7 +54,7 @@ def measure(manifests, out, cache, cores):
 
 
 def write_models(manifest, folder, count):
-    """Copies that differ in a constant, so that each costs the same and has artifacts of its own."""
+    """Write `count` copies of `manifest` into `folder`. They differ in a constant, so each has its own artifacts."""
     folder.mkdir()
     for at in range(count):
         document = tomlkit.parse(manifest.read_text())

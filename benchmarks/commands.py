@@ -1,4 +1,4 @@
-"""Seconds for each `nojit` command, on a small input and a large one. `nojit tune` needs a GPU, and is left out.
+"""Time each `nojit` command, on a small input and a large one. `nojit tune` needs a GPU, and is left out.
 
 python benchmarks/commands.py
 
@@ -25,7 +25,7 @@ ROOT = Path(__file__).parents[1]
 
 class Size(NamedTuple):
     manifests: str
-    # The one whose buckets are run. All of shapes/ would take an hour on `cpu`.
+    # The manifest to verify. All of shapes/ would take an hour on `cpu`.
     verified: str
     logged_steps: int
     layers: int

@@ -1,4 +1,4 @@
-"""An XLA artifact beside `jax.jit` of the same source: the wait for a first result, and a steady call.
+"""Compare an XLA artifact with `jax.jit` of the same source: the time to a first result, and a steady call.
 
 python benchmarks/executables.py artifacts
 """
@@ -31,6 +31,14 @@ def spec_and_variant(case):
     return spec, list(spec.variants())[case["variant"]]
 
 
+def make_case(bundle, op, target, variant):
+    case = {"bundle": bundle, "op": op, "target": target, "variant": variant}
+    spec, chosen = spec_and_variant(case)
+    example = spec.op.example(spec.params, chosen.bucket | chosen.static, np.random.default_rng(0))
+    arguments = {array.name: example[array.name] for array in spec.signature.inputs}
+    return case | {"label": spec.label(chosen), "arguments": arguments}
+
+
 def from_artifact(case):
     import nojit
 
@@ -38,7 +46,7 @@ def from_artifact(case):
 
 
 def from_jit(case):
-    """The bare jitted function, with its scalars already on the device: no checks, no padding."""
+    """Return the bare jitted function of `case`, with its scalars already on the device: no checks, no padding."""
     from nojit.binding import bind
     from nojit.xla.convention import donated
     from nojit.xla.padding import scalar_arrays
@@ -59,7 +67,7 @@ def on_device(case):
 
 
 def first_result(case_file, route, cache_folder):
-    """Runs in a fresh process. The clock starts with JAX up and the arguments on the device."""
+    """Time `route` in this fresh process. The clock starts with JAX up and the arguments on the device."""
     case = pickle.loads(Path(case_file).read_bytes())
     arrays = on_device(case)
     if cache_folder:
@@ -128,11 +136,8 @@ def report(title, rounds):
 @click.option("--starts", default=5, show_default=True, help="Fresh processes for each route.")
 @click.option("--calls", default=100, show_default=True, help="Steady calls for each route.")
 def main(bundle, op, target, variant, starts, calls):
-    case = {"bundle": bundle, "op": op, "target": target, "variant": variant}
-    spec, chosen = spec_and_variant(case)
-    example = spec.op.example(spec.params, chosen.bucket | chosen.static, np.random.default_rng(0))
-    case["arguments"] = {array.name: example[array.name] for array in spec.signature.inputs}
-    print(spec.label(chosen), f"with JAX {jax.__version__}")
+    case = make_case(bundle, op, target, variant)
+    print(case["label"], f"with JAX {jax.__version__}")
     report("First result", first_results(case, starts))
     report("Steady call", steady_calls(case, calls))
 

@@ -1,4 +1,4 @@
-"""FlashAttention-3, from vLLM's wheel, given every advantage.
+"""Call FlashAttention-3, from vLLM's wheel, in its most favourable setting.
 
 It gets the live sequences alone and their true longest lengths, a cache in its own layout, and a schedule and a slot
 mapping that are made beforehand and not timed. Its cache write is one scatter kernel, as in vLLM. It has no ALiBi.
@@ -33,10 +33,10 @@ class FlashAttention:
         self._params, (self._keys, self._values) = server.spec.params, server.keys_and_values()
 
     def writer(self, workload: Workload, batch: dict[str, Any], stand_in: bool = False) -> Callable[[], Any]:
-        """The cache write. On the host ours costs more than vLLM's C++ op, so a native scatter can `stand_in` there."""
+        """Return the cache write. Our Triton scatter costs more host time than vLLM's, so `stand_in` uses torch's."""
         params, tokens, starts = self._params, sum(workload.q_lens), batch["query_start_loc"]
         seq = torch.repeat_interleave(starts[: len(workload.q_lens) + 1].diff(), output_size=tokens)
-        position = batch["kv_lens"][seq] - starts[seq + 1] + torch.arange(tokens, device="cuda")
+        position = batch["kv_lens"][seq] - starts[seq + 1] + torch.arange(tokens, device=starts.device)
         pages = batch["block_tables"][seq, position // params.page_size]
         slots = pages.long() * params.page_size + position % params.page_size
         new = [batch[name][:tokens].to(self._keys.dtype) for name in ("keys", "values")]
@@ -50,7 +50,7 @@ class FlashAttention:
         params, (q_lens, kv_lens) = self._params, workload
         batch = {RAGGED_NAMES.get(name, name): array for name, array in batch.items()}
         live, lengths = len(q_lens), batch["kv_lens"][: len(q_lens)]
-        starts = torch.tensor([0, *q_lens], device="cuda").cumsum(0, dtype=torch.int32)
+        starts = torch.tensor([0, *q_lens], device=lengths.device).cumsum(0, dtype=torch.int32)
         # Over an fp8 cache it takes fp8 queries, and their conversion is not timed either.
         queries = batch["queries"][: sum(q_lens)].to(self._keys.dtype)
         window = (params.sliding_window - 1, 0) if params.sliding_window else (-1, -1)
@@ -77,7 +77,7 @@ class FlashAttention:
         return lambda: flash_attn_varlen_func(queries, self._keys, self._values, **options)
 
     def bind(self, workload: Workload, batch: dict[str, Any], splits: int, stand_in: bool = False) -> Callable[[], Any]:
-        """All that our op does with this batch."""
+        """Return a call that does all that our op does with `batch`."""
         attend = self.attention(workload, batch, splits)
         if "keys" not in batch:
             return attend

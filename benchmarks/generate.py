@@ -1,4 +1,4 @@
-"""transformers' `generate` with nojit's attention beside its own: time to the first token, then tokens a second.
+"""Time transformers' `generate` with nojit's attention and with its own: the first token, then tokens per second.
 
 python benchmarks/generate.py artifacts    # Llama 3 8B with random weights, on a bundle of shapes/llama3-8b.toml
 """
@@ -25,7 +25,7 @@ STOCK = "sdpa"
 
 
 class Clock:
-    """As a streamer, it is handed the prompts and then each step's tokens, once they are on the host."""
+    """A streamer that records when the prompts, and then each step's tokens, reach the host."""
 
     def __init__(self):
         self.times = []
@@ -45,7 +45,7 @@ def load_model(name, dtype, device):
 
 
 def uneven_prompts(model, batch, longest):
-    """Lengths in even steps up to `longest`, padded on the left."""
+    """Return `batch` prompts with evenly spaced lengths up to `longest`, padded on the left."""
     lengths = torch.arange(batch, 0, -1) * longest // batch
     mask = (torch.arange(longest).flip(0) < lengths[:, None]).long()
     ids = torch.randint(1, model.config.vocab_size, mask.shape) * mask
@@ -53,7 +53,7 @@ def uneven_prompts(model, batch, longest):
 
 
 def generate(model, implementation, inputs, steps):
-    """Seconds to the first token, and seconds for each later step."""
+    """Return the seconds to the first token, and the seconds per later step."""
     model.set_attn_implementation(implementation)
     clock = Clock()
     model.generate(
@@ -70,7 +70,7 @@ def generate(model, implementation, inputs, steps):
 @click.option("--dtype", default="bfloat16", show_default=True)
 @click.option("--case", "cases", type=(int, int), multiple=True, metavar="BATCH LONGEST", help="Prompts to time.")
 @click.option("--steps", default=16, show_default=True, help="Decodes after the first token.")
-@click.option("--rounds", default=2, show_default=True, help="By turns; the best of each counts.")
+@click.option("--rounds", default=2, show_default=True, help="The two alternate; the best time of each counts.")
 def main(folder, name, ops, dtype, cases, steps, rounds):
     torch.manual_seed(0)
     bundle = nojit.load(folder)
@@ -80,7 +80,10 @@ def main(folder, name, ops, dtype, cases, steps, rounds):
     print("batch  longest   first token, ms: nojit   stock  gain   tokens/s: nojit   stock  gain")
     for batch, longest in cases or [(1, 37), (1, 2048), (4, 8000), (32, 1024)]:
         inputs = uneven_prompts(model, batch, longest)
-        runs = [[generate(model, rival, inputs, steps) for rival in ("nojit", STOCK)] for _ in range(rounds)]
+        runs = [
+            [generate(model, implementation, inputs, steps) for implementation in ("nojit", STOCK)]
+            for _ in range(rounds)
+        ]
         (first, step), (stock_first, stock_step) = torch.tensor(runs).amin(0).tolist()
         print(
             f"{batch:5}  {longest:7}  {first * 1e3:23.0f} {stock_first * 1e3:7.0f} {stock_first / first:5.2f}"

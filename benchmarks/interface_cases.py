@@ -13,7 +13,7 @@ from nojit_kernels.attention.testing import batches
 from nojit_kernels.candidates.ops import MASK, SELECT
 from nojit_kernels.nsa.op import OP as NSA
 
-# Attention's sizes are (q_lens, kv_lens). The `cpu` target has smaller buckets, and less patience.
+# Attention's sizes are (q_lens, kv_lens). The `cpu` target has smaller buckets, and is slow.
 STEPS = {
     "small": ([1] * 5, [771, 35, 402, 119, 263]),
     "large": ([1] * 22 + [1203], [*range(1001, 3200, 100), 2501]),
@@ -49,7 +49,7 @@ class Case(NamedTuple):
     arguments: dict[str, Any]
 
     def narrower(self, by: int) -> "Case":
-        """A new shape that is still valid: the last axis is a table's spare pages, a row's columns or its tokens."""
+        """Return this case with its last axis (spare pages, columns or tokens) shorter `by` so many entries."""
         axis, arguments = list(self.op.buckets)[-1], dict(self.arguments)
         for array in self.op.signature.inputs:
             if axis in array.shape:

@@ -35,11 +35,11 @@ from nojit_aot.tuning.timing import REST_S, capture
 
 NEW_SHAPES = 3
 
-# Runs each layer once, and gives the last one's results, those updated in place too.
+# Runs each layer once, and returns the last one's results, including those updated in place.
 Step = Callable[[], list[Any]]
 
 
-class Pace(NamedTuple):
+class Settings(NamedTuple):
     device: str
     layers: int
     # A burst is too short to fill the launch queue.
@@ -47,15 +47,15 @@ class Pace(NamedTuple):
     rounds: int
 
 
-PACES = {"cuda": Pace("cuda", 16, 4, 7), "cpu": Pace("cpu", 1, 1, 3)}
+SETTINGS = {"cuda": Settings("cuda", 16, 4, 7), "cpu": Settings("cpu", 1, 1, 3)}
 
 
 class Interfaces:
     """Each method makes a step of a case. As in a model, layers have their own data and share the index arrays."""
 
-    def __init__(self, op: nojit.LoadedOp, for_jax: nojit.LoadedOp, pace: Pace) -> None:
-        """A server uses one framework, so each gets a load of its own."""
-        self._op, self._pace, signature = op, pace, op.signature
+    def __init__(self, op: nojit.LoadedOp, for_jax: nojit.LoadedOp, settings: Settings) -> None:
+        """Take the op from two loads, `op` for torch and `for_jax`, since a server uses only one framework."""
+        self._op, self._settings, signature = op, settings, op.signature
         self._names = binding.parameter_names(signature, ())
         self._own = 1 + len(list(itertools.takewhile(lambda array: "float" in array.dtype, signature.inputs[1:])))
         self._direct, self._eager = (functools.partial(run_layers, each, self._own) for each in (op, for_jax))
@@ -66,7 +66,7 @@ class Interfaces:
         self._compiled = torch.compile(self._custom, fullgraph=True)
 
     def all(self) -> dict[str, Callable[[Case], Step]]:
-        graph = {"CUDA graph": self.graph} if self._pace.device == "cuda" else {}
+        graph = {"CUDA graph": self.graph} if self._settings.device == "cuda" else {}
         return {
             "direct": self.direct,
             "custom op": functools.partial(self.through_torch, self._custom),
@@ -91,15 +91,15 @@ class Interfaces:
         return step
 
     def graph(self, case: Case) -> Step:
-        """It is captured at the first step."""
+        """Return a step that replays a CUDA graph, captured at its first run."""
         run, results = self.direct(case), []
         captured = functools.cache(lambda: capture([lambda: results.extend(run())], 1))
         return lambda: captured().replay() or results
 
     def through_jax(self, function: Callable[..., Any], case: Case) -> Step:
         # Committed to the device, as results are; or the second step would compile again.
-        copy = functools.partial(jax.device_put, device=jax.devices(self._pace.device)[0], may_alias=False)
-        given = self._spread(case, copy, copy)
+        copy = functools.partial(jax.device_put, device=jax.devices(self._settings.device)[0], may_alias=False)
+        given = self._arguments(case, copy, copy)
         results = [result.name for result in self._op.signature.results]
         updated = {at: results.index(self._names[at]) for at in donated(self._op.signature)}
 
@@ -112,7 +112,7 @@ class Interfaces:
         return step
 
     def _tensors(self, case: Case) -> list[Any]:
-        given = self._spread(case, lambda array: to_torch(array, self._pace.device), torch.clone)
+        given = self._arguments(case, lambda array: to_torch(array, self._settings.device), torch.clone)
         for array, value in zip(self._op.signature.arrays, given, strict=False):
             # So that one compiled graph serves every size.
             varying = [at for at, size in enumerate(array.shape) if not isinstance(size, int)]
@@ -120,12 +120,12 @@ class Interfaces:
                 torch._dynamo.maybe_mark_dynamic(tensor, varying)
         return given
 
-    def _spread(self, case: Case, place: Callable[[Any], Any], copy: Callable[[Any], Any]) -> list[Any]:
-        """In the order of a call, with a list of copies for each array that a layer has to itself."""
+    def _arguments(self, case: Case, place: Callable[[Any], Any], copy: Callable[[Any], Any]) -> list[Any]:
+        """Return the arguments in order, with a list of copies for each array that layers do not share."""
         given = [
             place(value) if isinstance(value, np.ndarray) else value for value in map(case.arguments.get, self._names)
         ]
-        given[: self._own] = [[copy(array) for _ in range(self._pace.layers)] for array in given[: self._own]]
+        given[: self._own] = [[copy(array) for _ in range(self._settings.layers)] for array in given[: self._own]]
         return finish(given)
 
 
@@ -142,7 +142,7 @@ def finish(results: Any) -> Any:
 
 
 def seconds(step: Step, count: int = 1) -> tuple[float, float]:
-    """Until the host has returned, and until the device has finished."""
+    """Return the seconds until `count` runs of `step` have returned, and until the device has finished them."""
     start = time.perf_counter()
     for _ in range(count):
         results = step()
@@ -156,7 +156,7 @@ def bits(step: Step) -> list[torch.Tensor]:
 
 
 @contextlib.contextmanager
-def carrying_on(what: str, failures: list[str]) -> Iterator[None]:
+def recording_failure(what: str, failures: list[str]) -> Iterator[None]:
     try:
         yield
     except Exception:
@@ -164,11 +164,13 @@ def carrying_on(what: str, failures: list[str]) -> Iterator[None]:
         print(f"FAILED {failures[-1]}", file=sys.stderr, flush=True)
 
 
-def steady_us(case: Case, interfaces: Interfaces, pace: Pace, failures: list[str]) -> dict[str, dict[str, float]]:
-    """Medians for a layer, the interfaces taking turns. One that fails, or differs from the first, is left out."""
+def steady_us(
+    case: Case, interfaces: Interfaces, settings: Settings, failures: list[str]
+) -> dict[str, dict[str, float]]:
+    """Return each interface's median times per layer. One that fails, or differs from the first, is left out."""
     steps, expected = {}, None
     for name, make in interfaces.all().items():
-        with carrying_on(f"{case.op.name}, {case.size}, {name}", failures):
+        with recording_failure(f"{case.op.name}, {case.size}, {name}", failures):
             found = bits(step := make(case))
             expected = expected or found
             if not all(torch.equal(*pair) for pair in zip(found, expected, strict=True)):
@@ -176,13 +178,13 @@ def steady_us(case: Case, interfaces: Interfaces, pace: Pace, failures: list[str
             finish(step())
             steps[name] = step
     samples: dict[str, list[tuple[float, float]]] = {name: [] for name in steps}
-    for _, (name, step) in itertools.product(range(pace.rounds), steps.items()):
-        with carrying_on(f"{case.op.name}, {case.size}, {name}", failures):
+    for _, (name, step) in itertools.product(range(settings.rounds), steps.items()):
+        with recording_failure(f"{case.op.name}, {case.size}, {name}", failures):
             time.sleep(REST_S)
-            if pace.device == "cuda":  # wakes the clocks
+            if settings.device == "cuda":  # wakes the clocks
                 finish(step())
-            samples[name].append(seconds(step, pace.steps_per_burst))
-    scale = 1e6 / (pace.layers * pace.steps_per_burst)
+            samples[name].append(seconds(step, settings.steps_per_burst))
+    scale = 1e6 / (settings.layers * settings.steps_per_burst)
     return {
         name: dict(zip(("host_us", "finished_us"), (np.median(pairs, axis=0) * scale).tolist(), strict=True))
         for name, pairs in samples.items()
@@ -191,10 +193,10 @@ def steady_us(case: Case, interfaces: Interfaces, pace: Pace, failures: list[str
 
 
 def new_shape_ms(case: Case, interfaces: Interfaces, failures: list[str]) -> dict[str, dict[str, float]]:
-    """How much longer the host takes over the first step of a shape than over the second. No two share a shape."""
+    """Return each interface's extra host time for the first step of a shape. No two interfaces share a shape."""
     cells, cuts = {}, itertools.count(2, 2)
     for name, make in interfaces.all().items():
-        with carrying_on(f"{case.op.name}, new shape, {name}", failures):
+        with recording_failure(f"{case.op.name}, new shape, {name}", failures):
             steps = (make(case.narrower(by)) for by in itertools.islice(cuts, NEW_SHAPES))
             cells[name] = {"extra_ms": statistics.median(seconds(step)[0] - seconds(step)[0] for step in steps) * 1e3}
     return cells
@@ -216,10 +218,10 @@ def main(folder: str, names: tuple[str, ...], output: Path | None) -> None:
     start, bundle, for_jax = time.perf_counter(), nojit.load(folder), nojit.load(folder)
     bundle.preload()
     for_jax.preload()
-    pace = PACES[bundle.target.partition(":")[0]]
-    device = torch.cuda.get_device_name() if pace.device == "cuda" else "cpu"
+    settings = SETTINGS[bundle.target.partition(":")[0]]
+    device = torch.cuda.get_device_name() if settings.device == "cuda" else "cpu"
     report: dict[str, Any] = {"device": device, "torch": torch.__version__, "jax": jax.__version__}
-    print(f"{device}, torch {torch.__version__}, JAX {jax.__version__}; layers in a step: {pace.layers}")
+    print(f"{device}, torch {torch.__version__}, JAX {jax.__version__}; layers in a step: {settings.layers}")
     print("small, large: µs for a layer, host / finished. new shape: extra ms on the host, for a step.")
     rows, failures = report.setdefault("rows", []), report.setdefault("failures", [])
 
@@ -233,12 +235,12 @@ def main(folder: str, names: tuple[str, ...], output: Path | None) -> None:
             output.write_text(json.dumps(report, indent=1))
 
     for name in names or OPS:
-        with carrying_on(name, failures):
-            interfaces = Interfaces(bundle[name], for_jax[name], pace)
+        with recording_failure(name, failures):
+            interfaces = Interfaces(bundle[name], for_jax[name], settings)
             for case in cases(bundle, name):
                 gc.collect()  # the last case's arrays
                 torch.cuda.empty_cache()
-                add_row(interfaces, name, case.size, steady_us(case, interfaces, pace, failures))
+                add_row(interfaces, name, case.size, steady_us(case, interfaces, settings, failures))
                 if case.size == "small":
                     add_row(interfaces, name, "new shape", new_shape_ms(case, interfaces, failures))
     print(f"{time.perf_counter() - start:.0f} s, {len(failures)} failures")

@@ -1,4 +1,4 @@
-"""The three attention ops on the same batches, at each head size.
+"""Time the three attention ops on the same batches, at each head size.
 
 python benchmarks/layouts.py FOLDER [--build-only]      builds its own bundle in FOLDER, unless one is there
 """
@@ -52,8 +52,8 @@ def time_head_size(folder: Path, head_dim: int) -> None:
         batches = server.batches(workload)
         expected = [ragged(**batch)[0] for batch in batches][0]  # noqa: RUF015 (all must write before the copies)
         keys, values = server.keys_and_values()
-        rivals: dict[str, list[Callable[[], Any]]] = {"ragged": [functools.partial(ragged, **b) for b in batches]}
-        rivals["readonly"] = [
+        calls: dict[str, list[Callable[[], Any]]] = {"ragged": [functools.partial(ragged, **b) for b in batches]}
+        calls["readonly"] = [
             functools.partial(
                 readonly, b["queries"], keys, values, b["kv_lens"], b["block_tables"], b["query_start_loc"],
                 b["distribution"][2:],
@@ -66,13 +66,13 @@ def time_head_size(folder: Path, head_dim: int) -> None:
                 values.permute(0, 2, 3, 1).contiguous(),
             )
             rows = len(expected)
-            rivals["paged"] = [
+            calls["paged"] = [
                 functools.partial(paged, b["queries"], *caches, b["block_tables"][:rows], b["kv_lens"][:rows])
                 for b in batches
             ]
-        for name in list(rivals)[1:]:
-            torch.testing.assert_close(rivals[name][0](), expected, atol=1e-2, rtol=1e-2)
-        times = gpu_us(rivals, rounds=3)
+        for name in list(calls)[1:]:
+            torch.testing.assert_close(calls[name][0](), expected, atol=1e-2, rtol=1e-2)
+        times = gpu_us(calls, rounds=3)
         ratios = "".join(f"  {name} {time / times['ragged']:.2f}" for name, time in list(times.items())[1:])
         print(f"head size {head_dim:3}, {label:18} ragged {times['ragged']:6.1f} µs; time over that:{ratios}")
 

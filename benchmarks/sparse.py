@@ -1,4 +1,4 @@
-"""Time the three sparse ops, loaded from a bundle, beside the kernels that they replace. Needs a GPU."""
+"""Time the three sparse ops, loaded from a bundle, against the kernels that they replace. Needs a GPU."""
 
 import argparse
 import json
@@ -25,8 +25,8 @@ LISTS_BUCKETS = "{ batch = [16], tokens = [131072] }"
 
 
 @dataclass(frozen=True)
-class Contest:
-    """A call of each side for each set of inputs."""
+class Comparison:
+    """Our calls and the source kernel's, one for each set of inputs."""
 
     ours: list[timing.Call]
     source: list[timing.Call]
@@ -57,7 +57,7 @@ def input_sets(case: Logits | Lists) -> Iterator[tuple]:
 
 
 def chosen_scores(case: Logits, logits, starts, ends, ids) -> torch.Tensor:
-    """The source breaks ties as it likes, so selections are compared by their scores."""
+    """Return the sorted scores of the blocks `ids`. The source breaks ties arbitrarily, so ids cannot be compared."""
     first = ids.long() * case.block_size + (0 if starts is None else starts[:, None])
     columns = (first[..., None] + torch.arange(case.block_size, device="cuda")).minimum(ends[:, None, None] - 1)
     scores = logits.gather(1, columns.clamp(min=0).flatten(1)).view(columns.shape).amax(2)
@@ -70,32 +70,32 @@ def source_selection(source, case: Logits, inputs: tuple) -> torch.Tensor:
     return out
 
 
-def select_contest(op, sources: dict, case: Logits) -> Contest:
+def compare_select(op, sources: dict, case: Logits) -> Comparison:
     source, sets = sources["candidates"], list(input_sets(case))
     out = source_selection(source, case, sets[0])
     assert torch.equal(chosen_scores(case, *sets[0], op(*sets[0])), chosen_scores(case, *sets[0], out))
     live = statistics.mean(int((ends if starts is None else ends - starts).sum()) for _, starts, ends in sets)
-    return Contest(
+    return Comparison(
         [partial(op, *inputs, out) for inputs in sets],
         [partial(source.select_candidate_blocks, *inputs, case.topk_blocks, case.block_size, out) for inputs in sets],
         live * sets[0][0].itemsize,
     )
 
 
-def mask_contest(op, sources: dict, case: Logits) -> Contest:
+def compare_mask(op, sources: dict, case: Logits) -> Comparison:
     source = sources["candidates"]
     sets = [(*inputs, source_selection(source, case, inputs)) for inputs in input_sets(case)]
     masked = op(sets[0][0].clone(), *sets[0][1:])
     source.apply_candidate_mask(*sets[0], case.block_size)
     assert torch.equal(masked, sets[0][0])
-    return Contest(
+    return Comparison(
         [partial(op, *inputs) for inputs in sets],
         [partial(source.apply_candidate_mask, *inputs, case.block_size) for inputs in sets],
         int(masked.isneginf().sum()) * masked.itemsize + sets[0][-1].nbytes,
     )
 
 
-def nsa_contest(op, sources: dict, case: Lists) -> Contest:
+def compare_nsa(op, sources: dict, case: Lists) -> Comparison:
     source, sets = partial(sources["nsa"], block_size=case.block_size), list(input_sets(case))
     ids, counts, max_seqlen = sets[0]
     # The source races on an id that is listed both within and past the count.
@@ -103,23 +103,23 @@ def nsa_contest(op, sources: dict, case: Lists) -> Contest:
     assert torch.equal(op(*sets[0]), source(counted, counts, max_seqlen))
     # A mask of its own for each set, or ours would be rewritten within L2.
     ours = [partial(op, *inputs, op(*inputs)) for inputs in sets]
-    return Contest(ours, [partial(source, *inputs) for inputs in sets[:2]], case.bytes)
+    return Comparison(ours, [partial(source, *inputs) for inputs in sets[:2]], case.bytes)
 
 
 KERNELS = {
-    "select_candidate_blocks": (select_contest, LOGITS, LOGITS_BUCKETS),
-    "apply_candidate_mask": (mask_contest, LOGITS, LOGITS_BUCKETS),
-    "nsa_block_mask": (nsa_contest, LISTS, LISTS_BUCKETS),
+    "select_candidate_blocks": (compare_select, LOGITS, LOGITS_BUCKETS),
+    "apply_candidate_mask": (compare_mask, LOGITS, LOGITS_BUCKETS),
+    "nsa_block_mask": (compare_nsa, LISTS, LISTS_BUCKETS),
 }
 
 
-def report(case: Logits | Lists, contest: Contest) -> float:
-    gpu = timing.gpu_us({"ours": contest.ours, "source": contest.source})
-    host = timing.host_us({"ours": contest.ours[0], "source": contest.source[0]}, rounds=5)
+def report(case: Logits | Lists, comparison: Comparison) -> float:
+    gpu = timing.gpu_us({"ours": comparison.ours, "source": comparison.source})
+    host = timing.host_us({"ours": comparison.ours[0], "source": comparison.source[0]}, rounds=5)
     speedup = gpu["source"] / gpu["ours"]
     print(
         f"| {case} | {gpu['ours']:,.1f} | {gpu['source']:,.1f} | {speedup:.2f}x "
-        f"| {contest.floor_bytes / MEMORY_BYTES_PER_US:.1f} | {host['ours']:.1f} | {host['source']:.1f} |",
+        f"| {comparison.floor_bytes / MEMORY_BYTES_PER_US:.1f} | {host['ours']:.1f} | {host['source']:.1f} |",
         flush=True,
     )
     return speedup
@@ -139,10 +139,10 @@ def main() -> None:
     sources, bundle = load_sources(options.sources), nojit.load(options.bundle)
     torch.manual_seed(0)
     print(torch.cuda.get_device_name())
-    for kernel, (contest, sets, _) in KERNELS.items():
+    for kernel, (compare, sets, _) in KERNELS.items():
         for title, cases in sets.items():
             print(f"\n| {kernel}, {title} | GPU µs | source | speed-up | floor | host µs | source |\n{'| --- ' * 7}|")
-            ratios = [report(case, contest(bundle[f"sparse/{op_name(kernel, case)}"], sources, case)) for case in cases]
+            ratios = [report(case, compare(bundle[f"sparse/{op_name(kernel, case)}"], sources, case)) for case in cases]
             print(f"\ngeometric mean {statistics.geometric_mean(ratios):.2f}x")
 
 

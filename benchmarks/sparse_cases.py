@@ -30,9 +30,9 @@ class Logits:
     def bytes(self) -> int:
         return self.rows * self.width * getattr(torch, self.dtype).itemsize
 
-    def inputs(self) -> tuple:
-        logits = torch.randn(self.rows, self.width, dtype=getattr(torch, self.dtype), device="cuda")
-        row = torch.arange(self.rows, device="cuda")
+    def inputs(self, device: str = "cuda") -> tuple:
+        logits = torch.randn(self.rows, self.width, dtype=getattr(torch, self.dtype), device=device)
+        row = torch.arange(self.rows, device=device)
         request = row * 4 // self.rows
         ends = {
             "full": torch.full_like(row, self.width),
@@ -70,12 +70,12 @@ class Lists:
     def bytes(self) -> int:
         return self.batch * self.tokens * self.heads * (self.blocks + 4 * self.selected + 4 * self.per_token_counts)
 
-    def inputs(self) -> tuple:
-        """Each query picks among the blocks that it can see."""
+    def inputs(self, device: str = "cuda") -> tuple:
+        """Return arguments on `device`, in which each query picks among the blocks that it can see."""
         rows = self.batch, self.tokens, self.heads
-        visible = (torch.arange(self.tokens, device="cuda") // self.block_size + 1).clamp(max=self.blocks)
-        ids = (torch.rand(*rows, self.selected, device="cuda") * visible[:, None, None]).int()
-        counts = torch.randint(1, self.selected + 1, rows, dtype=torch.int32, device="cuda")
+        visible = (torch.arange(self.tokens, device=device) // self.block_size + 1).clamp(max=self.blocks)
+        ids = (torch.rand(*rows, self.selected, device=device) * visible[:, None, None]).int()
+        counts = torch.randint(1, self.selected + 1, rows, dtype=torch.int32, device=device)
         return ids, counts if self.per_token_counts else self.selected, self.max_seqlen or self.tokens
 
 

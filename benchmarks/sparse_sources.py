@@ -14,7 +14,7 @@ _IMPORTS = "import triton\nimport triton.language as tl\n"
 
 
 def _module(name: str, text: str) -> ModuleType:
-    """Triton reads a kernel's source from its file."""
+    """Import `text` from a file, since Triton reads a kernel's source from there."""
     path = Path(_FOLDER.name, f"{name}.py")
     path.write_text(text)
     spec = importlib.util.spec_from_file_location(name, path)
@@ -24,7 +24,7 @@ def _module(name: str, text: str) -> ModuleType:
 
 
 def candidate_blocks(folder: Path) -> ModuleType:
-    """vLLM's module, without the line that names its path and without vLLM."""
+    """Load vLLM's module from `folder`, without its first line and its import of vLLM."""
     text = (folder / "vllm_candidate_blocks.txt").read_text().partition("\n")[2]
     # Its reduction does not compile for bfloat16. For float32 this changes nothing.
     text = text.replace("tl.reduce(values,", "tl.reduce(values.to(tl.float32),")
@@ -32,7 +32,7 @@ def candidate_blocks(folder: Path) -> ModuleType:
 
 
 def _indented(lines: list[str]) -> str:
-    """ejKernel's text comes from a web page that lost its indentation. Each of its branches is one statement."""
+    """Restore the indentation that ejKernel's web page lost. Each of its branches is one statement."""
     restored, depth, brackets = [], 1, 0
     for line in lines:
         restored.append("    " * depth + line)
@@ -43,7 +43,7 @@ def _indented(lines: list[str]) -> str:
 
 
 def nsa_block_mask(folder: Path):
-    """ejKernel's kernel on its own grid, launched from torch into a zeroed mask: it writes only the listed cells."""
+    """Load ejKernel's kernel from `folder`. It writes only the listed cells, so each call zeroes a mask first."""
     text = (folder / "ejkernel_nsa_block_mask.txt").read_text()
     lines = text[text.index("def nsa_kernel_mask") : text.index("[docs]")].splitlines()
     kernel = _module("source_nsa", f"{_IMPORTS}@triton.jit\n{_indented(lines)}\n").nsa_kernel_mask

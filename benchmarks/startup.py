@@ -1,4 +1,4 @@
-"""From `import nojit` to the first result, with torch and CUDA already up: the artifact beside the JIT path.
+"""Time the artifact and the JIT from `import nojit` to the first result, with torch and CUDA already up.
 
 python benchmarks/startup.py BUNDLE
 """
@@ -15,16 +15,22 @@ from pathlib import Path
 OP = "llama3-8b/attention"
 
 
+def make_batch(device: str) -> dict:
+    import torch
+
+    shapes = {"queries": (8, 32, 128), "keys": (8, 8, 128), "values": (8, 8, 128), "kv_cache": (512, 16, 8, 2, 128)}
+    batch = {name: torch.randn(shape, dtype=torch.bfloat16, device=device) for name, shape in shapes.items()}
+    indices = {"kv_lens": [1024] * 8, "block_tables": range(512), "query_start_loc": range(9), "distribution": [8] * 3}
+    return batch | {name: torch.tensor(entries, dtype=torch.int32, device=device) for name, entries in indices.items()}
+
+
 def first_result_seconds(way: str, bundle: Path) -> float:
-    """In a fresh process. For the artifact, `import triton` fails."""
+    """Time `way` in this fresh process. For the artifact, `import triton` is made to fail."""
     import torch
 
     if way == "artifact":
         sys.modules["triton"] = None  # type: ignore[assignment]
-    shapes = {"queries": (8, 32, 128), "keys": (8, 8, 128), "values": (8, 8, 128), "kv_cache": (512, 16, 8, 2, 128)}
-    batch = {name: torch.randn(shape, dtype=torch.bfloat16, device="cuda") for name, shape in shapes.items()}
-    indices = {"kv_lens": [1024] * 8, "block_tables": range(512), "query_start_loc": range(9), "distribution": [8] * 3}
-    batch |= {name: torch.tensor(entries, dtype=torch.int32, device="cuda") for name, entries in indices.items()}
+    batch = make_batch("cuda")
     torch.cuda.synchronize()
 
     began = time.perf_counter()

@@ -1,4 +1,4 @@
-"""How the GPU benchmarks time a call. Rivals are timed by turns, so that drift and heat fall on all alike."""
+"""Time calls for the GPU benchmarks. The contenders take turns, so that clock drift and heat affect all alike."""
 
 import statistics
 import time
@@ -12,16 +12,16 @@ from nojit_aot.tuning.timing import Call, samples_us
 __all__ = ["ROTATION_BYTES", "Call", "gpu_us", "host_us"]
 
 
-def gpu_us(rivals: Mapping[str, Sequence[Call]], rounds: int = 7) -> dict[str, float]:
-    """Each rival's median GPU time for a call, from CUDA graph replays. Its calls are one for each set of inputs."""
-    return {name: statistics.median(times) for name, times in samples_us(rivals, rounds).items()}
+def gpu_us(contenders: Mapping[str, Sequence[Call]], rounds: int = 7) -> dict[str, float]:
+    """Return each contender's median GPU time per call, from graph replays. It has a call per set of inputs."""
+    return {name: statistics.median(times) for name, times in samples_us(contenders, rounds).items()}
 
 
-def host_us(rivals: Mapping[str, Call], rounds: int = 21, calls: int = 50) -> dict[str, float]:
-    """Each rival's median host time for a call. The bursts are too short to fill the launch queue."""
-    samples: dict[str, list[float]] = {name: [] for name in rivals}
+def host_us(contenders: Mapping[str, Call], rounds: int = 21, calls: int = 50) -> dict[str, float]:
+    """Return each contender's median host time per call. A burst of `calls` is too short to fill the launch queue."""
+    samples: dict[str, list[float]] = {name: [] for name in contenders}
     for _ in range(rounds):
-        for name, call in rivals.items():
+        for name, call in contenders.items():
             call()
             torch.cuda.synchronize()
             start = time.perf_counter()

@@ -1,4 +1,4 @@
-"""Static counts for the TPU kernel, beside the ragged paged attention kernel that ships in JAX. None is a time.
+"""Count the operations and bytes of our TPU kernel and of JAX's ragged paged attention kernel. Nothing is timed.
 
 Run `make check-tpu` once, for its second interpreter, and then `python -m benchmarks.tpu_counts`.
 """
@@ -49,7 +49,7 @@ BATCHES = {
 
 
 def arguments_for(params: RaggedParams, lengths: list[tuple[int, int]]) -> dict[str, Any]:
-    """Counts depend on the lengths alone, so all data are zero and every entry of a table is page 0."""
+    """Return all-zero arguments for the (q_len, kv_len) pairs `lengths`, on which alone the counts depend."""
     q_lens, kv_lens = np.array(lengths, np.int32).T
     new = np.zeros((q_lens.sum(), params.kv_heads, params.head_dim), params.cache_dtype)
     return {
@@ -91,23 +91,23 @@ def their_layout(params: RaggedParams, chip: str, tile: Tile) -> Layout:
 
 
 def their_head_blocks(params: RaggedParams) -> int:
-    """Their grid has a step for each block of heads; our tile holds all heads."""
+    """Return how many blocks of heads JAX's grid steps over. Our tile holds all heads."""
     rows = 2 * params.kv_heads
     return rows // theirs.kernel.get_min_heads_per_blk(params.q_heads, rows, params.dtype, params.cache_dtype)[1]
 
 
-def beside_matmuls(counts: dict[str, int]) -> int:
+def count_except_matmuls(counts: dict[str, int]) -> int:
     return sum(count for name, count in counts.items() if name != "tpu.matmul")
 
 
 def vector_row(params: RaggedParams, chip: str, tile: Tile) -> list[str]:
     ours, other = our_layout(params, chip, tile), their_layout(params, chip, tile)
-    counts = sorted(map(beside_matmuls, ours.per_tile[0]))
+    counts = sorted(map(count_except_matmuls, ours.per_tile[0]))
     compared = ["refused", ""]
     if not other.error:
-        other_count = beside_matmuls(other.per_tile[0][0]) * their_head_blocks(params)
+        other_count = count_except_matmuls(other.per_tile[0][0]) * their_head_blocks(params)
         compared = [f"{other_count:,}", " / ".join(f"{count / other_count:.2f}" for count in counts)]
-    return [" / ".join(f"{count:,}" for count in counts), *compared, f"{beside_matmuls(ours.per_block[0]):,}"]
+    return [" / ".join(f"{count:,}" for count in counts), *compared, f"{count_except_matmuls(ours.per_block[0]):,}"]
 
 
 def vector_table() -> Table:
@@ -120,7 +120,7 @@ def vector_table() -> Table:
 
 
 def their_kv_tokens(lengths: list[tuple[int, int]], tile: Tile) -> int:
-    """From their loop bounds: each block of the batch's rows fetches whole tiles, for all of each sequence in it."""
+    """Count the KV tokens that JAX's kernel fetches: for each block of rows, whole tiles of each sequence in it."""
     row = fetched = 0
     for q_len, kv_len in lengths:
         blocks = math.ceil((row + q_len) / tile.block_queries) - row // tile.block_queries

@@ -29,7 +29,7 @@ def sample_traffic(path: Path, count: int, seed: int) -> list[Workload]:
 
 
 def sample_chunks(count: int, seed: int) -> list[Workload]:
-    """A chunk of 8 to 2,048 queries after 1k to 30k keys, alone or beside up to 100 decodes. All are log-uniform."""
+    """Draw `count` log-uniform chunks of 8 to 2,048 queries after 1k to 30k keys, half with up to 100 decodes."""
     rng, workloads = random.Random(seed), []
 
     def between(low: int, high: int) -> int:
@@ -50,7 +50,7 @@ class Server(PagedCache):
             bundle[name],
             OpSpec.from_entry(name, bundle.target, Index(folder)[bundle.target].ops[name]),
         )
-        super().__init__(self.spec.params, self.spec.signature)
+        super().__init__(self.spec.params, self.spec.signature, bundle.target.partition(":")[0])
         self._largest = {axis: bounds[-1] for axis, bounds in self.op.buckets.items()}
 
     def serves(self, workload: Workload) -> bool:
@@ -61,7 +61,7 @@ class Server(PagedCache):
         return fits and len(workload.q_lens) <= seqs and max(workload.kv_lens) <= longest
 
     def keys_and_values(self) -> tuple[Any, Any]:
-        """Copies of the cache, as [pages, page_size, kv_heads, head_dim]."""
+        """Return copies of the cache, as [pages, page_size, kv_heads, head_dim]."""
         params, arrays = self.spec.params, self.arrays
         if "kv_cache" in arrays:
             rows = arrays["kv_cache"].flatten(2, 3)[:, :, : 2 * params.kv_heads, : params.head_dim]

@@ -16,7 +16,7 @@ from nojit_kernels.attention.params import RaggedParams
 
 
 @dataclass(frozen=True)
-class _Metered(Machine):
+class _CountingMachine(Machine):
     moved: collections.Counter[str] = field(default_factory=collections.Counter)
 
     def start_copy(self, source: Rows, target: Rows, count: Int, semaphore: Ref) -> None:
@@ -29,8 +29,8 @@ class _Metered(Machine):
 
 
 def bytes_moved(params: RaggedParams, tiling: Tiling, arguments: dict[str, Any]) -> dict[str, int]:
-    """By route, such as "HBM to VMEM"."""
-    machine = _Metered(chip="", interpret=True)
+    """Run the kernel on `arguments`, and return the bytes moved on each route, such as "HBM to VMEM"."""
+    machine = _CountingMachine(chip="", interpret=True)
     jax.block_until_ready(jax.jit(functools.partial(write_and_attend, machine, params, tiling))(**arguments))
     jax.effects_barrier()
     return dict(machine.moved)
