@@ -1,14 +1,23 @@
 PYTHON ?= python3
-NEWEST_PYTHON ?= $(firstword $(shell for v in 3.14 3.13 3.12; do python$$v -V >/dev/null 2>&1 && echo python$$v; done) $(PYTHON))
 VENV ?= .venv
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
+PYTEST_OPTIONS := --numprocesses auto --maxprocesses 8 --dist loadgroup
+
+# The newest JAX needs a recent Python. PYENV_VERSION lets pyenv find one that is installed but not selected.
+NEWEST_PYTHON ?= $(firstword $(shell for v in 3.14 3.13 3.12; do \
+	PYENV_VERSION=$$v python$$v -c 'import sys; print(sys.executable)' 2>/dev/null; done) $(PYTHON))
+# Little of what is installed gets imported, so bytecode is written on first use instead.
+NEWEST := PYTHONDONTWRITEBYTECODE= .venv-newest/bin/python -m
+NEWEST_INSTALL := $(NEWEST) pip install --quiet --no-compile --upgrade
+NEWEST_VERSIONS := $(NEWEST) pip list | grep -E '^(distributed|fsspec|huggingface.hub|jax|s3fs|torch|transformers|triton) '
+NEWEST_TEST := $(NEWEST) pytest $(PYTEST_OPTIONS)
 
 MANIFESTS ?= shapes/llama3-8b.toml
 BUNDLE ?= artifacts
 ALL_TARGETS := cuda:sm80 cuda:sm89 cuda:sm90 cuda:sm100 cuda:sm120 tpu:v4 tpu:v5e tpu:v5p tpu:v6e tpu:7x cpu
 
-.PHONY: artifacts artifacts-all bench check-newest check-tpu test lint
+.PHONY: artifacts artifacts-all bench check-newest check-tpu test test-gpu lint
 
 # Without libtpu, TPU targets can only be lowered. A pipeline must ask for that, so that it never ships it unawares.
 define build
@@ -26,7 +35,10 @@ artifacts-all: $(VENV)/installed-build
 	$(call build,shapes $(addprefix --target ,$(ALL_TARGETS)))
 
 test: $(VENV)/installed-dev
-	$(BIN)/pytest --numprocesses auto --maxprocesses 8 --dist loadgroup
+	$(BIN)/pytest $(PYTEST_OPTIONS)
+
+test-gpu: $(VENV)/installed-cuda
+	$(BIN)/pytest $(PYTEST_OPTIONS) -m gpu --require-gpu -rfEs
 
 # Needs an H100, the bundle, and vLLM in the venv for its FlashAttention-3. TRAFFIC names a log of steps.
 bench: $(VENV)/installed-dev
@@ -38,13 +50,19 @@ bench: $(VENV)/installed-dev
 check-tpu: $(VENV)/installed-build .venv-mosaic/installed
 	$(BIN)/python -m tools.mosaic
 
-# Users build with their server's versions, so this pins nothing. The newest JAX needs a recent Python.
+# Users build with their server's versions, so this pins nothing. Each stage installs into one venv, and tests there.
 check-newest:
 	$(NEWEST_PYTHON) -m venv --clear .venv-newest
-	.venv-newest/bin/python -m pip install --quiet --upgrade --editable ".[build]" jax triton pytest pytest-xdist
-	.venv-newest/bin/python -m pip list | grep -E '^(jax|triton) '
-	.venv-newest/bin/pytest tests/project/examples
-	.venv-newest/bin/nojit build shapes/llama3-8b.toml shapes/llama3-8b-vllm.toml --target cuda:sm90 --out build/newest
+# Triton and JAX, with no torch, which would pin an older Triton.
+	$(NEWEST_INSTALL) --editable ".[build]" pytest pytest-xdist
+	$(NEWEST_VERSIONS)
+	$(NEWEST_TEST) tests/project/examples
+	$(NEWEST) nojit_aot build shapes/llama3-8b.toml shapes/llama3-8b-vllm.toml --target cuda:sm90 --out build/newest
+# The loader with torch, JAX and transformers; the builder with Dask and fsspec. One test names the pinned ptxas.
+	$(NEWEST_INSTALL) --editable ".[dev]"
+	$(NEWEST_VERSIONS)
+	$(NEWEST_TEST) tests/loader tests/aot/backends/xla tests/aot/workers/test_cluster.py \
+		tests/aot/build/test_remote_cache.py tests/aot/test_redaction.py -k 'not cannot_run_the_cubins'
 
 lint: $(VENV)/installed-dev
 	$(BIN)/ruff check .
@@ -57,6 +75,11 @@ $(BIN)/python:
 
 $(VENV)/installed-%: pyproject.toml constraints.txt | $(BIN)/python
 	$(INSTALL) --editable ".[$*]"
+	@touch $@
+
+$(VENV)/installed-cuda: $(VENV)/installed-dev
+	@nvidia-smi --list-gpus || { echo "This needs an NVIDIA GPU and its driver." >&2; exit 1; }
+	$(INSTALL) "jax[cuda13]"
 	@touch $@
 
 .venv-mosaic/installed: tools/mosaic/requirements.txt

@@ -1,8 +1,9 @@
-"""`make artifacts` with and without libtpu, against stand-ins for pip and nojit."""
+"""`make artifacts` with and without libtpu, and `make test-gpu`, against stand-ins for pip, nojit and the driver."""
 
 import os
 import shutil
 import subprocess
+import sys
 
 import pytest
 
@@ -11,6 +12,7 @@ from support.pages import ROOT
 pytestmark = pytest.mark.skipif(not shutil.which("make"), reason="needs make")
 
 TOOLS = {"python": 'case "$*" in *"[tpu]"*) exit $PIP_TPU;; esac', "nojit": 'echo "nojit $*"; exit ${NOJIT_STATUS:-0}'}
+TOOLS |= {"nvidia-smi": "exit ${SMI_STATUS:-0}", "pytest": f'exec "{sys.executable}" -m pytest "$@"'}
 
 
 @pytest.fixture
@@ -23,7 +25,7 @@ def make(tmp_path):
         tool.chmod(0o755)
 
     def run(*arguments, **environment):
-        environment["PATH"] = os.environ["PATH"]
+        environment["PATH"] = f"{tmp_path / '.venv/bin'}:{os.environ['PATH']}"
         return subprocess.run(["make", *arguments], cwd=tmp_path, env=environment, capture_output=True, text=True)
 
     return run
@@ -51,3 +53,44 @@ def test_a_pipeline_never_lowers_unawares(make, goal, has_libtpu, ci, arguments,
 
 def test_a_failed_build_fails_make(make):
     assert make("artifacts", PIP_TPU="0", NOJIT_STATUS="1").returncode != 0
+
+
+def test_the_gpu_goal_fails_with_no_gpu_before_it_installs_cuda(make):
+    done = make("test-gpu", SMI_STATUS="9")
+    assert done.returncode != 0
+    assert "needs an NVIDIA GPU" in done.stderr
+    assert "cuda13" not in done.stdout
+
+
+DRIVER = """
+import os
+from nojit import DeviceError
+from nojit.cuda import driver
+
+def library():
+    if not os.environ["HAS_GPU"]:
+        raise DeviceError("no driver here")
+
+driver.library = library
+"""
+
+
+@pytest.mark.parametrize(
+    ("has_gpu", "body", "passes", "message"),
+    [
+        (True, "pass", True, "1 passed"),
+        (False, "pass", False, "--require-gpu: no driver here"),
+        (True, "pytest.skip()", False, "no test that is marked gpu passed"),
+        (True, "assert False", False, "1 failed"),
+    ],
+)
+def test_the_gpu_goal_passes_only_if_a_gpu_test_ran_and_passed(make, tmp_path, has_gpu, body, passes, message):
+    (tmp_path / "tests").mkdir()
+    shutil.copy(ROOT / "tests/conftest.py", tmp_path / "tests")
+    (tmp_path / "conftest.py").write_text(DRIVER)
+    (tmp_path / "tests/test_it.py").write_text(
+        f"import pytest\n@pytest.mark.gpu\ndef test_gpu(): {body}\ndef test_other(): assert False"
+    )
+    done = make("test-gpu", HAS_GPU="1" * has_gpu, PYTHONPATH=str(ROOT / "loader"), PYTEST_XDIST_AUTO_NUM_WORKERS="1")
+    assert (done.returncode == 0) == passes
+    assert message in done.stdout + done.stderr
