@@ -57,7 +57,7 @@ def _unit_options(command: Any) -> Any:
 
 @click.command()
 @click.argument("logs", metavar="LOG...", nargs=-1, required=True, type=_FILE)
-@_axis_option("--buckets", "counts", required=True, help="How many buckets an axis gets.  [default: 1]")
+@_axis_option("--buckets", "counts", required=True, help="How many buckets. An axis that is not named gets one.")
 @_axis_option("--multiple", "multiples", help=f"Buckets are multiples of this.  [default: {DEFAULT_MULTIPLE}]")
 @_axis_option("--limit", "limits", help="The largest bucket covers this.  [default: the largest size seen]")
 @click.option("--op", metavar="NAME", help="Which op, where saved stats or the manifest have several.")
