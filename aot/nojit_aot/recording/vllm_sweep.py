@@ -35,8 +35,11 @@ _PROCESSORS: list[dict[str, Any]] = [
     {"allowed_token_ids": [*_TOKEN_IDS]},
     {"min_tokens": 2, "stop_token_ids": [100], "ignore_eos": False},
     {"bad_words": ["a"]},
-    {"structured_outputs": {"regex": "[a-z]+"}},
+]
+_RARE_OPTIONS: list[dict[str, Any]] = [
     {"n": 2},
+    {"logprobs": 1, "logprob_token_ids": [100]},
+    {"structured_outputs": {"regex": "[a-z]+"}, "ignore_eos": False},
 ]
 
 
@@ -122,6 +125,8 @@ def rounds(max_length: int, max_seqs: int, max_logprobs: int) -> Iterator[list[C
     yield [Completion([min(5, longest)], sampler) for sampler in _SAMPLERS]
     for count, key, seqs in itertools.product(range(max_logprobs + 1), ("logprobs", "prompt_logprobs"), (1, 3)):
         yield [Completion([min(17, longest)] * min(seqs, max_seqs), _SAMPLERS[seqs] | {key: count})]
+    for options, seqs in itertools.product(_RARE_OPTIONS, (1, 3, 16)):
+        yield [Completion([min(5, longest)] * min(seqs, max_seqs), _SAMPLERS[1] | options)]
 
 
 def sweep(server: Server, max_seqs: int, max_logprobs: int) -> tuple[int, list[str]]:
