@@ -23,6 +23,7 @@ from nojit_aot.errors import WorkerError
 from nojit_aot.spec import OpSpec
 from nojit_aot.verify import parity
 from nojit_aot.verify.memory import memory_limit
+from nojit_aot.verify.recorded import cannot_check, check_kernels
 from nojit_aot.workers.job import Job
 from nojit_aot.workers.pool import Pool
 from nojit_aot.workers.process import ONE_THREAD
@@ -56,6 +57,11 @@ def verify(folder: Path, required: Sequence[str] = (), seed: int = 0, jobs: int 
             tempfile.TemporaryDirectory() as triton_cache,
             contextlib.closing(Pool(jobs, os.environ | ONE_THREAD | {"TRITON_CACHE_DIR": triton_cache})) as pool,
         ):
+            named = [target for target in index if wanted in (target, platform_of(target))]
+            for target in named:
+                yield from _check_recorded(pool, index, target, bool(required))
+            if named and all(index[target].recorded and not index[target].ops for target in named):
+                continue
             # Only workers open the device, since a TPU belongs to one process.
             found, _ = pool.run_one(Job(wanted, f"{__name__}:_open_target", (folder, index.digest, wanted)))
             if isinstance(found, nojit.IncompatibleBundleError):
@@ -66,6 +72,17 @@ def verify(folder: Path, required: Sequence[str] = (), seed: int = 0, jobs: int 
                 target, on_device, example_bytes = found
                 pool.size = max(min(jobs, on_device, memory_limit() // 2 // (HOST_COPIES * example_bytes)), 1)
                 yield from _check_target(pool, folder, index, target, seed)
+
+
+def _check_recorded(pool: Pool, index: Index, target: str, required: bool) -> Iterator[Finding]:
+    if (recorded := index[target].recorded) is None:
+        return
+    if reason := cannot_check(pool, recorded):
+        yield Finding("FAILED" if required else "not run", f"the recorded kernels of {target}", reason)
+        return
+    for name, count, problems in check_kernels(pool, index, recorded):
+        detail = "; ".join(problems) or f"{count} variants have the JIT's machine code"
+        yield Finding("FAILED" if problems else "ok", f"{name} for {target}", detail)
 
 
 def _buckets(index: Index, target: str) -> list[tuple[OpSpec, Variant]]:

@@ -84,6 +84,7 @@ def test_the_three_commands_on_the_example(shell):
     served = "run", "--strict", "artifacts", "--", sys.executable, EXAMPLE
     assert "launched: 3 from the bundle, 0 by the JIT" in shell.run(*served, 7, 640, 20000, **NO_COMPILERS)
     assert "__main__:rms_norm_kernel" in shell.run("inspect", "artifacts", COLUMNS="200")
+    assert "ok      __main__:rms_norm_kernel for cuda:sm90" in shell.run("verify", "artifacts")
     assert f"triton=={read_recording(file).toolchain.triton}" in shell.run("pack", "artifacts")
 
 

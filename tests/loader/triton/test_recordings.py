@@ -1,5 +1,6 @@
 """The file of a recording, as a person edits it, and what a build makes of it."""
 
+import dataclasses
 import re
 import shutil
 from concurrent.futures import ThreadPoolExecutor
@@ -10,7 +11,7 @@ import triton
 import triton.language as tl
 
 import nojit
-from nojit.format.index import Index
+from nojit.format.index import Index, dump_index
 from nojit_aot import recording
 from nojit_aot.build import build
 from nojit_aot.bundles.diff import changes
@@ -19,6 +20,7 @@ from nojit_aot.errors import BuildError, ManifestError
 from nojit_aot.manifest import read_manifests, read_recording
 from nojit_aot.recording.render import render
 from nojit_aot.recording.summary import summary
+from nojit_aot.verify import verify
 from support import recorded_kernels as kernels
 from support.bundles import OP_NAME, write_spec
 from support.fake_gpu import on_gpu
@@ -160,6 +162,17 @@ def test_recordings_build_reproducibly_beside_each_other_and_an_op(gpu, small, t
         kernels.scale(on_gpu, 256)
         bundle[OP_NAME](on_gpu(torch.zeros(3, 32)))
     assert [launch.name for launch in gpu.launches] == ["scale_kernel", "double"]
+
+
+def test_verify_finds_a_cubin_that_is_not_the_jits(small):
+    assert [finding.status for finding in verify(small.build(), ["cuda"], jobs=2)] == ["ok", "ok"]
+    entry = Index(small.bundle)["cuda:sm90"]
+    ((digest, kernel),) = entry.recorded.kernels.items()
+    entry.recorded.kernels[digest] = dataclasses.replace(kernel, cubins=(*kernel.cubins[1:], kernel.cubins[0]))
+    (small.bundle / "index.json").write_bytes(dump_index({"cuda:sm90": entry}))
+    _, finding = verify(small.bundle, jobs=2)
+    assert finding.status == "FAILED"
+    assert (finding.detail.count("is not the JIT's"), finding.detail.count("when it was recorded")) == (4, 1)
 
 
 def test_a_run_with_another_toolchain_is_kept_apart(gpu, small, monkeypatch):
