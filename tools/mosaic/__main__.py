@@ -17,7 +17,7 @@ from tools.mosaic.tiling import broken_rules
 
 
 def problems(export: Callable[[], jax.export.Exported], chip: str, old_python: Path) -> list[str] | None:
-    """Why a chip would refuse a module's Pallas kernels, or None if it has none."""
+    """Return why `chip` would refuse the Pallas kernels of the module from `export`, or None if it has none."""
     try:
         kernels = kernels_in(export())
     except (ValueError, NotImplementedError) as error:
@@ -42,7 +42,7 @@ def refuses_faulty_kernels(old_python: Path) -> bool:
 @click.option("--old-python", type=click.Path(exists=True, path_type=Path), default=OLD_PYTHON, show_default=True)
 @click.option("--jobs", type=click.IntRange(1), default=2, show_default=True)
 def main(old_python: Path, jobs: int) -> None:
-    """Hold every Pallas kernel to Mosaic's layout passes and to the tiling rules."""
+    """Check every Pallas kernel against Mosaic's layout passes and the tiling rules."""
     keep_to_the_host()
     old_python = old_python.absolute()
     if not refuses_faulty_kernels(old_python):

@@ -18,7 +18,7 @@ _DTYPES = (
     {"dtype": "float32", "kv_dtype": "float8_e5m2", "quantize_on_write": True},
 )
 _HEADS = ((9, 3), (28, 4), (8, 1))
-# Each case takes the next of these. Their counts share no factor, so the mixes keep changing.
+# The cases cycle through these. Their lengths are coprime, so the combinations vary.
 _HEAD_DIMS = (64, 80, 96, 112, 128, 192, 256)
 _PAGE_SIZES = (16, 24, 32, 48, 64, 100, 128, 200, 256, 17, 255)
 _OPTIONS = (
@@ -36,7 +36,7 @@ _HELD = (
     ("float16", 16, 16, 128, 17, {}),
     ("bfloat16", 28, 4, 128, 32, _FP8 | {"return_lse": True}),
 )
-# The other two ops share the first's core, so these cover each way in which their caches are fetched and loaded.
+# The other two ops share that kernel, so these cover each way in which their caches are fetched and loaded.
 _READONLY = (
     ("bfloat16", 28, 4, 128, 17, {"attention_sink": True}),
     ("float32", 8, 1, 256, 100, _WINDOW),

@@ -11,7 +11,7 @@ DESERIALIZE = "mosaic-serde{serialize=false}"
 
 
 def transform(source: str | bytes, passes: Sequence[str]) -> Any:
-    """The module that `passes` make of `source`. Raises `ir.MLIRError` if one refuses it."""
+    """Run `passes` on `source` and return the module. Raises `ir.MLIRError` if a pass refuses it."""
     context = mlir.make_ir_context()
     tpu.register_dialect(context)
     context.allow_unregistered_dialects = True
@@ -21,20 +21,20 @@ def transform(source: str | bytes, passes: Sequence[str]) -> Any:
 
 
 def children(parent: Any) -> Iterator[Any]:
-    """Of an operation or of one of its regions."""
+    """Yield the operations directly inside `parent`, which is an operation or a region."""
     regions = [parent] if isinstance(parent, ir.Region) else parent.regions
     return (child.operation for region in regions for block in region for child in block)
 
 
 def operations(root: Any) -> Iterator[Any]:
-    """Everything inside `root`, each operation before those in it."""
+    """Yield all operations inside `root`, in pre-order."""
     for child in children(root):
         yield child
         yield from operations(child)
 
 
 def producer(value: Any) -> Any:
-    """The operation that gives a value, or None for an argument."""
+    """Return the operation that defines `value`, or None for an argument."""
     return getattr(value.owner, "operation", None)
 
 

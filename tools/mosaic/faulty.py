@@ -12,7 +12,7 @@ ARGUMENT = jax.ShapeDtypeStruct((32, 256), jnp.float32)
 
 
 def strided_wide_rows(array: jax.Array) -> Any:
-    """A strided load needs rows of exactly 128 lanes."""
+    """Load rows of 256 lanes with a stride, which needs exactly 128."""
 
     def kernel(source: Any, target: Any) -> None:
         target[...] = source[::2]
@@ -36,7 +36,7 @@ def ragged_block(array: jax.Array) -> Any:
     return pl.pallas_call(kernel, out_shape=ARGUMENT, grid=(8,), in_specs=[block], out_specs=block)(array)
 
 
-# Each with what its refusal must say.
+# Each kernel, and the text that its error must contain.
 KERNELS = {
     "a strided load of 256 lanes": (strided_wide_rows, "last dim size is not 128"),
     "a DMA of 3 rows": (copy_of(lambda: (pl.ds(0, 3), slice(None))), "expected a multiple of 8"),

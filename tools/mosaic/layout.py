@@ -44,7 +44,7 @@ def export_for(chip: str, function: Any, *arguments: Any) -> jax.export.Exported
 
 
 def kernels_in(exported: jax.export.Exported) -> list[bytes]:
-    """Each Pallas kernel is serialized IR in the JSON configuration of a custom call."""
+    """Return the Pallas kernels of `exported`. Each is serialized IR in the JSON configuration of a custom call."""
     return [base64.b64decode(body) for body in re.findall(r"\\22body\\22: ?\\22([^\\]+)", exported.mlir_module())]
 
 

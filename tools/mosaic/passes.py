@@ -1,4 +1,4 @@
-"""Runs in the old interpreter: lays out the kernels on standard input, and prints a JSON line for each."""
+"""Lay out the kernels on standard input, and print a JSON line for each. This runs in the old interpreter."""
 
 import collections
 import json
@@ -29,7 +29,7 @@ def layout_passes(generation: int, mxu_size: int) -> list[str]:
 
 
 def vector_ops(parent: Any) -> collections.Counter[str]:
-    """For one run of a body. A loop with constant bounds counts for each trip, any other loop or branch once."""
+    """Count the vector operations in `parent`. A loop with constant bounds counts each trip, any other once."""
     counts: collections.Counter[str] = collections.Counter()
     for op in children(parent):
         if op.name not in _FREE and any(isinstance(value.type, ir.VectorType) for value in (*op.operands, *op.results)):
@@ -41,7 +41,7 @@ def vector_ops(parent: Any) -> collections.Counter[str]:
 
 
 def tile_loops(kernel: Any) -> list[Any]:
-    """The innermost loops that both wait for a DMA and multiply matrices: each trip is one tile."""
+    """Return the innermost loops of `kernel` that both wait for a DMA and multiply: each trip is one KV tile."""
 
     def is_tiled(op: Any) -> bool:
         return op.name in _LOOPS and {"tpu.wait_dma2", "tpu.matmul"} <= {inner.name for inner in operations(op)}
@@ -50,7 +50,7 @@ def tile_loops(kernel: Any) -> list[Any]:
 
 
 def paths_through(loop: Any) -> list[collections.Counter[str]]:
-    """A count for each branch, where a tile takes one of two that multiply matrices."""
+    """Count the vector operations of `loop` once for each branch: the masked tile and the unmasked one."""
     for op in operations(loop):
         if op.name == "scf.if" and any(inner.name == "tpu.matmul" for inner in operations(op)):
             return [vector_ops(loop) - vector_ops(op) + vector_ops(region) for region in op.regions]

@@ -1,7 +1,7 @@
 """The tiling rules of Pallas's TPU documentation, applied to DMAs, which the layout passes leave unchecked.
 
-The last two dimensions of an array are stored in tiles of 8 x 128. A DMA may cut the others anywhere. JAX holds block
-shapes to the same rules when it exports a kernel.
+The last two dimensions of an array are stored in tiles of 8 x 128. A DMA may cut the others anywhere. JAX checks block
+shapes against the same rules when it exports a kernel.
 """
 
 import math
@@ -21,7 +21,7 @@ def broken_rules(kernel: bytes) -> list[str]:
 
 
 def _problems(view: Any) -> Iterator[str]:
-    """Follows a DMA's source or target back to the array that it is part of."""
+    """Check each slice from a DMA's source or target back to the array that it is part of."""
     if not isinstance(view.type, ir.MemRefType):
         return
     source = producer(view)
@@ -50,7 +50,7 @@ def _is_small_tile(rows: int, array: Any) -> bool:
 
 
 def _known_factor(value: Any) -> int:
-    """A number that surely divides `value`; 0 if the value is 0."""
+    """Return a number that is known to divide `value`, or 0 if the value is 0."""
     source = producer(value)
     match source and source.name:
         case "arith.constant":

@@ -19,14 +19,14 @@ from nojit_aot.spec.tunings import spell
 from nojit_aot.tuning import search
 from nojit_aot.workers.pool import cores
 
-_MOST_STEPS = 4096
-_LONGEST_REASON = 300
+_MAX_STEPS = 4096
+_MAX_REASON_CHARS = 300
 
 
 @click.command()
 @click.argument("manifests", metavar="MANIFEST_OR_DIR...", nargs=-1, required=True, type=click.Path(path_type=Path))
 @click.option("--traffic", metavar="LOG", type=click.Path(dir_okay=False, path_type=Path), help="Time its steps.")
-@click.option("--budget", metavar="SECONDS", type=click.FloatRange(0, 1e6), help="Stop then; another run goes on.")
+@click.option("--budget", metavar="SECONDS", type=click.FloatRange(0, 1e6), help="Stop then; a later run resumes.")
 @click.option("--jobs", type=click.IntRange(1), help="Compiles to run at once.  [default: one for each core]")
 @cache_option
 def tune(
@@ -52,9 +52,9 @@ def tune(
 
 
 def _sample(log: Path) -> list[Any]:
-    """The same steps each time, so that a run can go on from another."""
-    chance = random.Random(0)
-    return heapq.nsmallest(_MOST_STEPS, read_steps(log), key=lambda step: chance.random())
+    """Sample the same steps each time, so that a run can resume an earlier one."""
+    rng = random.Random(0)
+    return heapq.nsmallest(_MAX_STEPS, read_steps(log), key=lambda step: rng.random())
 
 
 def _own_target() -> Target:
@@ -88,4 +88,4 @@ def _result(bucket: search.BucketSearch) -> str:
 
 
 def _brief(reason: str) -> str:
-    return " ".join(reason.split())[:_LONGEST_REASON]
+    return " ".join(reason.split())[:_MAX_REASON_CHARS]

@@ -26,7 +26,7 @@ _TANH_ERROR = 2.0**-11
 
 
 def compare(params: AttentionParams, name: str, found: NDArray[Any], expected: NDArray[Any]) -> str | None:
-    """Say how the result `name`, `found`, differs from the reference's `expected`, or return None if it is accurate."""
+    """Say how the result `name`, `found`, differs from the reference's `expected`. Return None if it is accurate."""
     if name == "kv_cache":
         return compare_bits(params, name, found, expected)
     if found.shape != expected.shape:

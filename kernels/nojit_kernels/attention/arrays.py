@@ -1,11 +1,11 @@
-"""What the signatures of the attention ops share."""
+"""The parts that the attention ops' signatures share."""
 
 from nojit_aot import Array, Rule, Scalar, Size, Sym, element, expr_of, minimum, symbols
 from nojit_kernels.attention.params import LARGEST_SCALE, SMALLEST_SCALE, AttentionParams, ReadonlyParams
 
 
 def query_rows(name: str, params: AttentionParams, rows: str) -> Array:
-    """The queries, or the output."""
+    """Declare the queries or the output, [rows, q_heads, head_dim]."""
     return Array(name, params.dtype, (rows, params.q_heads, params.head_dim), strided=(0,), split=1)
 
 
@@ -15,12 +15,12 @@ def page_table(name: str, dtype: str = "int32", flat: bool = False) -> Array:
     return Array(name, dtype, ("seqs", "pages_per_seq"), strided=(0,), align=4, pad=no_page, flat=flat)
 
 
-def lse_if_asked(params: AttentionParams, rows: str) -> tuple[Array, ...]:
+def optional_lse(params: AttentionParams, rows: str) -> tuple[Array, ...]:
     return (Array("lse", "float32", (rows, params.q_heads), align=4, split=1),) if params.return_lse else ()
 
 
 def per_head(name: str, params: AttentionParams, flag: str) -> Array:
-    """A number for each query head, passed only if the manifest sets `flag`."""
+    """Declare an array with a number for each query head, which is passed only if the manifest sets `flag`."""
     return Array(
         name, "float32", (params.q_heads,), align=4, disabled_by=None if getattr(params, flag) else flag, split=0
     )
@@ -33,7 +33,7 @@ def scales(params: ReadonlyParams) -> tuple[Scalar, ...]:
 
 
 def ragged_rules(params: AttentionParams, live: Sym, starts: str, table: str) -> tuple[Rule, ...]:
-    """For the first `live` sequences of a batch whose offsets are in the array `starts`."""
+    """Return the checks of the first `live` sequences. `starts` names the query offsets and `table` the page table."""
     (seq,) = symbols("seq")
     start = element(starts, seq)
     return (
@@ -44,7 +44,7 @@ def ragged_rules(params: AttentionParams, live: Sym, starts: str, table: str) ->
 
 
 def table_rules(params: AttentionParams, live: Sym, q_len: Size, lengths: str, table: str) -> tuple[Rule, ...]:
-    """For each `seq` below `live`, which has `q_len` queries."""
+    """Return the checks of the arrays named `lengths` and `table`, for `live` sequences with `q_len` queries."""
     seq, page, pages_per_seq, num_pages = symbols("seq page pages_per_seq num_pages")
     kv_len = element(lengths, seq)
     in_use = (page * params.page_size < kv_len) * minimum(q_len, 1)

@@ -20,7 +20,7 @@ def signature(params: PagedParams) -> Signature:
             Array("context_lens", params.index_dtype, ("seqs",), align=4),
             arrays.per_head("alibi_slopes", params, flag="alibi"),
         ),
-        results=(arrays.query_rows("out", params, "seqs"), *arrays.lse_if_asked(params, "seqs")),
+        results=(arrays.query_rows("out", params, "seqs"), *arrays.optional_lse(params, "seqs")),
         rules=arrays.table_rules(params, seqs, 1, "context_lens", "block_tables"),
     )
 

@@ -56,7 +56,7 @@ class AttentionParams:
         return self.dtype
 
     def shard(self, count: int) -> Self:
-        """Heads are independent, so shards exchange nothing."""
+        """Return the params of one of `count` shards. Heads are independent, so shards exchange nothing."""
         if self.kv_heads % count:
             raise ValueError(f"expected a divisor of kv_heads = {self.kv_heads}, found {count}")
         return replace(self, q_heads=self.q_heads // count, kv_heads=self.kv_heads // count)
@@ -110,7 +110,7 @@ class RaggedParams(ReadonlyParams):
 
     @property
     def slot_shape(self) -> tuple[int, int, int]:
-        """One token in the cache: rows of K and V by turns, packed into 32-bit words and padded to whole lanes."""
+        """One token's shape in the cache: alternating K and V rows, in 32-bit words, padded to whole lanes."""
         pack = 4 // ITEMSIZES[self.cache_dtype]
         return math.ceil(2 * self.kv_heads / pack), pack, math.ceil(self.head_dim / LANES) * LANES
 
@@ -128,5 +128,5 @@ class PagedParams(AttentionParams):
 
     @property
     def key_pack(self) -> int:
-        """The channels of a key that lie side by side."""
+        """The channels of a key that are adjacent in memory: vLLM's `x`."""
         return self.x or 16 // ITEMSIZES[self.dtype]

@@ -26,7 +26,7 @@ def signature(params: RaggedParams) -> Signature:
             arrays.per_head("attention_sink", params, flag="attention_sink"),
         ),
         scalars=arrays.scales(params),
-        results=(arrays.query_rows("out", params, "tokens"), kv_cache, *arrays.lse_if_asked(params, "tokens")),
+        results=(arrays.query_rows("out", params, "tokens"), kv_cache, *arrays.optional_lse(params, "tokens")),
         rules=(
             Rule("distribution", 2, 0, "seqs", "the live sequences must fit kv_lens"),
             Rule("distribution", 1, 0, live.expr, "the prefills must end within the live sequences"),

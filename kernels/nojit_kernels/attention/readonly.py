@@ -23,7 +23,7 @@ def signature(params: ReadonlyParams) -> Signature:
             arrays.per_head("attention_sink", params, flag="attention_sink"),
         ),
         scalars=arrays.scales(params),
-        results=(arrays.query_rows("out", params, "tokens"), *arrays.lse_if_asked(params, "tokens")),
+        results=(arrays.query_rows("out", params, "tokens"), *arrays.optional_lse(params, "tokens")),
         rules=(
             Rule("num_seqs", 0, 0, "seqs", "the live sequences must fit kv_lens"),
             *arrays.ragged_rules(params, element("num_seqs", 0), "cu_q_lens", "page_indices"),

@@ -22,7 +22,7 @@ def quantize(array: Array, scale: float, dtype: Any) -> Array:
 
 
 def first_visible(params: AttentionParams, position: int) -> int:
-    """The first key that the query at `position` sees."""
+    """Return the first key that the query at `position` sees."""
     return max(position - params.sliding_window + 1, 0) if params.sliding_window else 0
 
 
@@ -35,7 +35,10 @@ def attend(
     sink: Array | None,
     slopes: Array | None,
 ) -> tuple[Array, Array]:
-    """One sequence, whose queries [q_len, q_heads, head_dim] are the last of its keys [kv_len, kv_heads, head_dim]."""
+    """Return one sequence's output and lse. Its `queries` are the last positions of its `keys` and `values`.
+
+    `queries` is [q_len, q_heads, head_dim], and the other two are [kv_len, kv_heads, head_dim].
+    """
     queries, keys, values = (array.astype(np.float64) for array in (queries, keys, values))
     distance = np.arange(len(keys) - len(queries), len(keys))[:, None] - np.arange(len(keys))
     visible = (distance >= 0) & (distance < (params.sliding_window or np.inf))
@@ -48,13 +51,13 @@ def attend(
             scores -= float(slopes[head]) * distance
         scores = np.where(visible, scores, -np.inf)
         sink_logit = -np.inf if sink is None else float(sink[head])
-        peak = scores.max(axis=1, initial=sink_logit, keepdims=True)
-        peak[peak == -np.inf] = 0  # a row that sees nothing
-        weights = np.exp(scores - peak)
-        denominator = weights.sum(axis=1, keepdims=True) + np.exp(sink_logit - peak)
+        row_max = scores.max(axis=1, initial=sink_logit, keepdims=True)
+        row_max[row_max == -np.inf] = 0  # a row that sees nothing
+        weights = np.exp(scores - row_max)
+        denominator = weights.sum(axis=1, keepdims=True) + np.exp(sink_logit - row_max)
         out[:, head] = weights @ values[:, head // params.group] / np.where(denominator == 0, 1, denominator)
         with np.errstate(divide="ignore"):
-            lse[:, head] = (peak + np.log(denominator))[:, 0]
+            lse[:, head] = (row_max + np.log(denominator))[:, 0]
     return out, lse
 
 
@@ -81,7 +84,7 @@ def attend_batch(
     v_scale: float = 1,
     q_scale: float = 0,
 ) -> tuple[Array, ...]:
-    """The output, and with `return_lse` the log of each denominator."""
+    """Attend for each sequence of `batch`, whose keys and values `read` gives. Return the output and any lse."""
     if q_scale:
         queries = quantize(queries, q_scale, params.cache_dtype)
     scale = params.softmax_scale * k_scale * (q_scale or 1)
@@ -113,7 +116,7 @@ def ragged_paged_attention(
     cache = kv_cache.reshape(*kv_cache.shape[:2], words * pack, lanes)
     k_pages, v_pages = (cache[:, :, first : 2 * params.kv_heads : 2, : params.head_dim] for first in (0, 1))
 
-    def written_in_turn() -> Sequences:
+    def write_each_sequence() -> Sequences:
         for rows, pages, slots in sequences(params, distribution[2], query_start_loc, kv_lens, block_tables):
             if len(slots):
                 new = pages[-len(rows) :], slots[-len(rows) :]
@@ -122,7 +125,7 @@ def ragged_paged_attention(
             yield rows, pages, slots
 
     read = _reader(k_pages, v_pages)
-    out, *lse = attend_batch(params, queries, written_in_turn(), read, sink=attention_sink, **scales)
+    out, *lse = attend_batch(params, queries, write_each_sequence(), read, sink=attention_sink, **scales)
     return out, kv_cache, *lse
 
 

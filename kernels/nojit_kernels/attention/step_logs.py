@@ -12,14 +12,14 @@ _decode = json.JSONDecoder().raw_decode
 
 
 class Step(NamedTuple):
-    """For each sequence of a batch, its new tokens and its length with them."""
+    """One batch: each sequence's new tokens, and its length including them."""
 
     q_lens: list[int]
     kv_lens: list[int]
 
 
 def count_steps(steps: Iterable[Step], page_size: int) -> dict[str, Counter[int]]:
-    """Count the steps of each size, on each axis of the attention ops."""
+    """Count the `steps` of each size, on each axis of the attention ops, for pages of `page_size`."""
     tokens, seqs, pages = Counter[int](), Counter[int](), Counter[int]()
     for q_lens, kv_lens in steps:
         tokens[sum(q_lens)] += 1
@@ -29,16 +29,16 @@ def count_steps(steps: Iterable[Step], page_size: int) -> dict[str, Counter[int]
 
 
 def parse_steps(lines: Iterable[str]) -> Iterator[Step]:
-    """Parse the lines of a log. Blank lines and other keys are skipped."""
+    """Parse the `lines` of a log. Blank lines and other keys are skipped."""
     for number, line in enumerate(lines, 1):
         if text := line.strip():
             if (step := _parse_step(text)) is None:
-                raise LogError(f"line {number}: {_fault(text)}")
+                raise LogError(f"line {number}: {_explain_error(text)}")
             yield step
 
 
 def _parse_step(text: str) -> Step | None:
-    """Nearly all of the time of `nojit plan` is spent here, so no check loops in Python."""
+    """Parse one line, or return None. This is nearly all of `nojit plan`'s time, so no check loops in Python."""
     try:
         document, end = _decode(text)
         q_lens, kv_lens = document["q_lens"], document["kv_lens"]
@@ -50,7 +50,7 @@ def _parse_step(text: str) -> Step | None:
     return None
 
 
-def _fault(text: str) -> str:
+def _explain_error(text: str) -> str:
     try:
         document = json.loads(text)
     except (ValueError, RecursionError):

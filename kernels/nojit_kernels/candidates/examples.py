@@ -1,4 +1,4 @@
-"""Random arguments that reach the corners: ties, NaN, infinities, empty rows and bounds past the width."""
+"""Random arguments with the corner cases: ties, NaN, infinities, empty rows and bounds past the width."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 
 from nojit_kernels.candidates.params import CandidateParams
 
-_ODD_VALUES = (np.nan, -np.nan, np.inf, -np.inf, 0.0, -0.0, 1e-40)
+_SPECIAL_VALUES = (np.nan, -np.nan, np.inf, -np.inf, 0.0, -0.0, 1e-40)
 
 
 def select_example(params: CandidateParams, sizes: Mapping[str, int], rng: np.random.Generator) -> dict[str, Any]:
@@ -20,7 +20,7 @@ def select_example(params: CandidateParams, sizes: Mapping[str, int], rng: np.ra
     logits[2::4] -= 4
     if logits.size:
         count = 1 + logits.size // (64 * params.block_size)
-        logits.flat[rng.integers(logits.size, size=count)] = rng.choice(_ODD_VALUES, count)
+        logits.flat[rng.integers(logits.size, size=count)] = rng.choice(_SPECIAL_VALUES, count)
     return {"logits": logits.astype(params.dtype, copy=False), **_bounds(params, rows, width, rng)}
 
 

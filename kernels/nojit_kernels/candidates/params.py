@@ -6,7 +6,7 @@ from typing import Annotated
 from nojit_aot import Count, SchemaError, dtype_among
 
 MAX_BLOCK_SIZE = 1024
-# Columns, ids and their sums then fit int32.
+# Keeps columns, ids and their sums within int32.
 MAX_WIDTH = 2**29
 
 

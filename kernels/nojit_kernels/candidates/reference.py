@@ -1,4 +1,4 @@
-"""What the two ops compute, a row at a time."""
+"""The specification of the two ops, in NumPy."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -29,7 +29,7 @@ def select_candidate_blocks(
         columns[: len(live)] = live
         scores = columns.reshape(blocks, size).max(axis=1)
         is_newest = (np.arange(blocks) == (end - start - 1) // size) & (end > start)
-        # The last key counts most, and the sort is stable.
+        # The last key is the primary one, and the sort is stable.
         ranked = np.lexsort((-scores, ~np.isnan(scores), ~is_newest))
         chosen = ranked[(is_newest | (scores != -np.inf))[ranked]][: params.topk_blocks]
         out[row, : len(chosen)] = np.sort(chosen)

@@ -1,4 +1,4 @@
-"""The two ops in `jax.numpy`. `width` is the caller's; the arrays have their bucket's."""
+"""The two ops in `jax.numpy`. `width` is the caller's width, and the arrays are padded to the bucket's."""
 
 import functools
 
@@ -35,7 +35,7 @@ def apply_candidate_mask(
     width: Array,
 ) -> tuple[Array]:
     bounds = _bounds(params, len(logits), row_ks, row_ke)
-    kept = jax.vmap(functools.partial(_kept, params, logits.shape[1], width))(candidate_blocks, *bounds)
+    kept = jax.vmap(functools.partial(_kept_columns, params, logits.shape[1], width))(candidate_blocks, *bounds)
     # As integers, since a bfloat16 select may pass through float32 and change a NaN's bits.
     bits = functools.partial(lax.bitcast_convert_type, new_dtype=f"uint{8 * logits.dtype.itemsize}")
     return (jnp.where(kept, bits(logits), bits(jnp.array(-jnp.inf, logits.dtype))).view(logits.dtype),)
@@ -48,12 +48,12 @@ def _bounds(params: CandidateParams, rows: int, row_ks: Array | None, row_ke: Ar
     return each_row(jnp.zeros_like(row_ke) if row_ks is None else row_ks), each_row(row_ke)
 
 
-def _cut(start: Array, end: Array, width: Array) -> tuple[Array, Array]:
+def _clamp(start: Array, end: Array, width: Array) -> tuple[Array, Array]:
     return jnp.minimum(start, width).astype(jnp.int32), jnp.minimum(end, width).astype(jnp.int32)
 
 
 def _ranks(logits: Array) -> Array:
-    """From the bits alone, because XLA's float comparisons take subnormal numbers for zero."""
+    """Compute ranks from the bits, because XLA's float comparisons treat subnormal numbers as zero."""
     wide = logits.view(f"uint{8 * logits.dtype.itemsize}").astype(jnp.uint32) << (32 - 8 * logits.dtype.itemsize)
     size = wide & ranks.ZERO
     negative = (wide != size) & (size != 0)
@@ -64,7 +64,7 @@ def _ranks(logits: Array) -> Array:
 def _block_ranks(params: CandidateParams, row: Array, start: Array, end: Array, width: Array) -> Array:
     size = params.block_size
     blocks = -(-len(row) // size)
-    first, last = _cut(start, end, width)
+    first, last = _clamp(start, end, width)
     row = jnp.pad(row, (0, blocks * size - len(row)))
     if params.row_starts:
         row = lax.dynamic_slice(jnp.pad(row, (0, len(row))), (first,), (len(row),))
@@ -75,8 +75,8 @@ def _block_ranks(params: CandidateParams, row: Array, start: Array, end: Array, 
 
 
 def _lowest(rank: Array, params: CandidateParams) -> Array:
-    """The ids of the `topk_blocks` lowest ranks, ascending, and then -1."""
-    wanted, bits = params.topk_blocks, ranks.telling_bits(params.dtype)
+    """Return the ids of the `topk_blocks` lowest ranks, ascending, padded with -1."""
+    wanted, bits = params.topk_blocks, ranks.significant_bits(params.dtype)
     eligible, rank = rank != _NEVER, rank >> (32 - bits)
 
     def refine(step: Array, threshold: Array) -> Array:
@@ -84,17 +84,17 @@ def _lowest(rank: Array, params: CandidateParams) -> Array:
         return jnp.where(jnp.sum(rank < trial, dtype=jnp.int32) < wanted, trial, threshold)
 
     threshold = lax.fori_loop(0, bits, refine, jnp.uint32(0))
-    sure, tied = rank < threshold, rank == threshold
-    room = wanted - jnp.sum(sure, dtype=jnp.int32)
-    chosen = eligible & (sure | tied & (jnp.cumsum(tied, dtype=jnp.int32) <= room))
+    lower, tied = rank < threshold, rank == threshold
+    remaining = wanted - jnp.sum(lower, dtype=jnp.int32)
+    chosen = eligible & (lower | tied & (jnp.cumsum(tied, dtype=jnp.int32) <= remaining))
     ids = jnp.searchsorted(jnp.cumsum(chosen, dtype=jnp.int32), jnp.arange(wanted, dtype=jnp.int32), side="right")
     return jnp.where(ids < len(rank), ids, -1).astype(jnp.int32)
 
 
-def _kept(params: CandidateParams, columns: int, width: Array, ids: Array, start: Array, end: Array) -> Array:
+def _kept_columns(params: CandidateParams, columns: int, width: Array, ids: Array, start: Array, end: Array) -> Array:
     size = params.block_size
     blocks = -(-columns // size)
-    first, last = _cut(start, end, width)
+    first, last = _clamp(start, end, width)
     listed = jnp.zeros(blocks, bool).at[ids].set(True, mode="drop", wrap_negative_indices=False)
     column = jnp.arange(columns, dtype=jnp.int32)
     kept = jnp.repeat(listed, size)

@@ -1,4 +1,4 @@
-"""`nsa_block_mask`: from each query's list of blocks to one flag for every block."""
+"""`nsa_block_mask`: turn each query's list of blocks into a flag for every block."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -10,7 +10,7 @@ from nojit_aot import ITEMSIZES, Array, Op, Scalar, SchemaError, Signature, Targ
 from nojit_kernels.common.exact import compare_bits
 from nojit_kernels.nsa.params import NsaParams
 
-# Of one batch entry, so that a row's number fits int32.
+# The (token, head) rows of one batch entry. This keeps a row's index within int32.
 MAX_ROWS = 2**30
 
 
@@ -41,7 +41,7 @@ def reference(
 
 
 def example(params: NsaParams, sizes: Mapping[str, int], rng: np.random.Generator) -> dict[str, Any]:
-    """Ids repeat, and some are negative, in the future or past the last block."""
+    """Return random arguments of these `sizes`. Ids repeat, and some are negative, in the future or out of range."""
     rows, tokens = (sizes["batch"], sizes["tokens"], params.heads), sizes["tokens"]
     ids = rng.integers(-1, tokens // params.block_size + 3, (*rows, params.selected))
     counts = rng.integers(0, params.selected + 2, rows).astype(params.index_dtype)

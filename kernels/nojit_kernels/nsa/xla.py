@@ -12,7 +12,7 @@ from nojit_kernels.nsa.params import NsaParams
 def nsa_block_mask(
     xla: Xla, params: NsaParams, *, block_indices: Array, block_counts: Array, max_seqlen: Array
 ) -> tuple[Array]:
-    """The mask has the bucket's blocks. Those past `max_seqlen` are cut off with the padding."""
+    """Return the mask for all of the bucket's blocks. The loader cuts off those past `max_seqlen`."""
     tokens = block_indices.shape[1]
     last_visible = jnp.arange(tokens)[:, None, None] // params.block_size
     is_counted = jnp.arange(params.selected) < block_counts[..., None]

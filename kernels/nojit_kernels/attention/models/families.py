@@ -1,7 +1,7 @@
 """How each family of models attends. The rules and defaults are those of Hugging Face transformers 5.
 
-A `config.json` does not say all by itself: Qwen2.5 names a window that it does not use, and gpt-oss names no sinks. So
-a family that is not listed here is refused, not guessed at.
+A `config.json` alone is not enough: Qwen2.5 names a window that it does not use, and gpt-oss names no sinks. So
+a family that is not listed here is refused.
 """
 
 import dataclasses
@@ -23,7 +23,7 @@ def _positive(value: float) -> float:
 
 @dataclass(frozen=True)
 class Config:
-    """The keys of a `config.json` that bear on attention."""
+    """The keys of a `config.json` that affect attention."""
 
     num_hidden_layers: Count
     hidden_size: Count
@@ -49,10 +49,9 @@ class Config:
 class Family:
     # For keys that the file leaves out.
     defaults: Mapping[str, Any] = field(default_factory=dict)
-    # Whether a layer has the window.
-    slides: Callable[[Config, int], bool] = lambda config, layer: False
+    has_window: Callable[[Config, int], bool] = lambda config, layer: False
     scale: Callable[[Config], float] = lambda config: config.head_size**-0.5
-    capped: bool = False
+    soft_cap: bool = False
     sinks: bool = False
 
 
@@ -66,13 +65,13 @@ class Attention:
     scale: float
     soft_cap: float | None
     sinks: bool
-    # The layers that have each window; None for those with none.
+    # The number of layers with each window. None is full attention.
     layers: Mapping[int | None, int]
     context: int | None
     dtype: str | None
 
 
-def _typed(otherwise: Callable[[Config, int], bool]) -> Callable[[Config, int], bool]:
+def _by_layer_types(otherwise: Callable[[Config, int], bool]) -> Callable[[Config, int], bool]:
     return lambda c, layer: c.layer_types[layer] == "sliding_attention" if c.layer_types else otherwise(c, layer)
 
 
@@ -80,7 +79,7 @@ def _every_layer(config: Config, layer: int) -> bool:
     return config.sliding_window is not None
 
 
-def _if_asked(config: Config, layer: int) -> bool:
+def _if_enabled(config: Config, layer: int) -> bool:
     return config.use_sliding_window and config.sliding_window is not None
 
 
@@ -88,34 +87,34 @@ def _gemma_scale(config: Config) -> float:
     return float(config.query_pre_attn_scalar**-0.5)
 
 
-_even_layers = _typed(lambda config, layer: layer % 2 == 0)
-_upper_layers = _typed(lambda config, layer: _if_asked(config, layer) and layer >= config.max_window_layers)
-_all_but_each_nth = _typed(lambda config, layer: (layer + 1) % (config.sliding_window_pattern or 6) > 0)
+_even_layers = _by_layer_types(lambda config, layer: layer % 2 == 0)
+_upper_layers = _by_layer_types(lambda config, layer: _if_enabled(config, layer) and layer >= config.max_window_layers)
+_except_every_nth = _by_layer_types(lambda config, layer: (layer + 1) % (config.sliding_window_pattern or 6) > 0)
 
 _GEMMA = {"num_key_value_heads": 4, "head_dim": 256, "sliding_window": 4096}
-# Its larger models leave out whatever has the default.
+# The larger Gemma 3 models omit keys that have the default value.
 _GEMMA3 = _GEMMA | {"num_attention_heads": 8, "max_position_embeddings": 131_072}
 _QWEN = {"num_key_value_heads": 32, "sliding_window": 4096}
 
 FAMILIES = {
     "gemma": Family({"num_key_value_heads": 16, "head_dim": 256}),
-    "gemma2": Family(_GEMMA | {"attn_logit_softcapping": 50.0}, _even_layers, _gemma_scale, capped=True),
-    "gemma3_text": Family(_GEMMA3, _all_but_each_nth, _gemma_scale),
+    "gemma2": Family(_GEMMA | {"attn_logit_softcapping": 50.0}, _even_layers, _gemma_scale, soft_cap=True),
+    "gemma3_text": Family(_GEMMA3, _except_every_nth, _gemma_scale),
     "gpt_oss": Family({"num_key_value_heads": 8, "head_dim": 64, "sliding_window": 128}, _even_layers, sinks=True),
     "granite": Family(scale=lambda config: config.attention_multiplier),
     "llama": Family(),
-    "mistral": Family({"num_key_value_heads": 8, "sliding_window": 4096}, _typed(_every_layer)),
+    "mistral": Family({"num_key_value_heads": 8, "sliding_window": 4096}, _by_layer_types(_every_layer)),
     "mixtral": Family({"num_key_value_heads": 8}, _every_layer),
     "olmo2": Family(),
-    "phi3": Family(slides=_every_layer),
+    "phi3": Family(has_window=_every_layer),
     "qwen2": Family(_QWEN, _upper_layers),
     "qwen3": Family(_QWEN | {"head_dim": 128}, _upper_layers),
-    "qwen3_moe": Family(_QWEN | {"num_key_value_heads": 4}, _if_asked),
+    "qwen3_moe": Family(_QWEN | {"num_key_value_heads": 4}, _if_enabled),
     "starcoder2": Family({"num_key_value_heads": 2}, _every_layer),
 }
 
 # Keys that, when set, mean attention that `ragged_paged_attention` does not compute.
-_INEXPRESSIBLE = {
+_UNSUPPORTED = {
     "kv_lora_rank": "latent attention",
     "alibi": "ALiBi, which only `paged_attention` has",
     "attention_chunk_size": "chunked attention",
@@ -126,6 +125,7 @@ _INEXPRESSIBLE = {
 
 
 def describe(document: dict[str, Any]) -> Attention:
+    """Return the attention of the model whose `config.json` is `document`, or raise `ModelError`."""
     family = _family(document)
     keys = {key.name for key in dataclasses.fields(Config)}
     try:
@@ -138,7 +138,7 @@ def describe(document: dict[str, Any]) -> Attention:
         kv_heads=config.num_key_value_heads or config.num_attention_heads,
         head_dim=config.head_size,
         scale=family.scale(config),
-        soft_cap=config.attn_logit_softcapping if family.capped else None,
+        soft_cap=config.attn_logit_softcapping if family.soft_cap else None,
         sinks=family.sinks,
         layers=_count_windows(family, config),
         context=config.max_position_embeddings,
@@ -149,7 +149,7 @@ def describe(document: dict[str, Any]) -> Attention:
 def _family(document: dict[str, Any]) -> Family:
     kind = document.get("model_type")
     family = FAMILIES.get(kind) if isinstance(kind, str) else None
-    for key, meaning in _INEXPRESSIBLE.items():
+    for key, meaning in _UNSUPPORTED.items():
         if document.get(key):
             raise ModelError(f"{key}: no manifest can be written for a model with {meaning}")
     if document.get("is_causal") is False:
@@ -167,7 +167,7 @@ def _count_windows(family: Family, config: Config) -> Counter[int | None]:
         raise ModelError(f"num_hidden_layers: expected at most {MAX_LAYERS}, found {count}")
     if config.layer_types and len(config.layer_types) != count:
         raise ModelError(f"layer_types: expected one for each of {count} layers, found {len(config.layer_types)}")
-    sliding = [family.slides(config, layer) for layer in range(count)]
+    sliding = [family.has_window(config, layer) for layer in range(count)]
     if any(sliding) and config.sliding_window is None:
         raise ModelError("sliding_window: expected an integer, because some layers slide; found null")
-    return Counter(config.sliding_window if slides else None for slides in sliding)
+    return Counter(config.sliding_window if has_window else None for has_window in sliding)

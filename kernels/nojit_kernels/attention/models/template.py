@@ -1,4 +1,4 @@
-"""The text of a model's manifest."""
+"""Write the text of a model's manifest."""
 
 import json
 import math
@@ -16,7 +16,10 @@ STATIC_CONTEXT = 16_384
 def write_manifest(
     name: str, config: dict[str, Any], targets: Sequence[str], ranks: int, dtype: str | None, kv_dtype: str | None
 ) -> str:
-    """Return the manifest of the model with this `config.json`, for one of `ranks` tensor-parallel ranks."""
+    """Return the manifest for the model `name` with this `config`, for one of `ranks` tensor-parallel ranks.
+
+    `dtype` replaces the model's own, and `kv_dtype` asks for an fp8 cache.
+    """
     model = describe(config)
     q_heads, kv_heads = _heads_of_a_rank(model, ranks)
     where = f"each of {ranks} tensor-parallel ranks" if ranks > 1 else "one device"
@@ -44,7 +47,7 @@ def write_manifest(
 
 
 def _heads_of_a_rank(model: Attention, ranks: int) -> tuple[int, int]:
-    """With more ranks than KV heads, each rank has a copy of one."""
+    """Return one rank's query and KV heads. With more ranks than KV heads, each rank has a copy of one."""
 
     def splits(count: int) -> bool:
         return model.q_heads % count == 0 and (model.kv_heads % count == 0 or count % model.kv_heads == 0)

@@ -8,7 +8,7 @@ from nojit_aot import Target
 
 
 def fits_tpu(tiling_for: str) -> Callable[[Any, Target, Mapping[str, int]], None]:
-    """An `Op.check`. The function is named as "module:function", so that only a TPU target pays for importing JAX."""
+    """Return an `Op.check` that calls `tiling_for`, a "module:function", so that only TPU targets import JAX."""
 
     def check(params: Any, target: Target, sizes: Mapping[str, int]) -> None:
         if target.platform == "tpu":

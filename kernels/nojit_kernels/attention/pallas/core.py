@@ -1,4 +1,4 @@
-"""Attention over any paged cache. A `Cache` says how to fetch its pages and how to read a head from them."""
+"""The attention kernel for any paged cache. A `Cache` says how to fetch pages and how to read a head from them."""
 
 import functools
 from dataclasses import dataclass
@@ -10,42 +10,42 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
 
-from nojit_kernels.attention.pallas.cache import Cache, Live
+from nojit_kernels.attention.pallas.cache import Cache, VisibleKeys
 from nojit_kernels.attention.pallas.floats import quantize
 from nojit_kernels.attention.pallas.machine import HBM, Int, Machine, Ref, Rows
-from nojit_kernels.attention.pallas.schedule import LONGEST, BatchIndices, Block, Core, Schedule, Span, either
-from nojit_kernels.attention.pallas.softmax import Softmax, across, matmul
+from nojit_kernels.attention.pallas.schedule import MAX_KV_LEN, BatchIndices, Block, Core, KvRange, Schedule, select
+from nojit_kernels.attention.pallas.softmax import Softmax, matmul, repeat_lanes
 from nojit_kernels.attention.pallas.tiles import Tile, Tiling, query_shape, round_up
 from nojit_kernels.attention.params import LANES, AttentionParams
 
 
-class Factors(NamedTuple):
-    """Float32 numbers in scalar memory."""
+class Scalars(NamedTuple):
+    """The float32 inputs in scalar memory."""
 
-    scales: Ref  # [3]: of the scores, of the output, and `q_scale`
+    scales: Ref  # [3]: the score scale, the output scale and `q_scale`
     sinks: Ref | None = None  # [q_heads]
     slopes: Ref | None = None  # [q_heads], for ALiBi
 
     @staticmethod
     def scaled(
         params: AttentionParams, sinks: jax.Array | None, k_scale: jax.Array, v_scale: jax.Array, q_scale: jax.Array
-    ) -> "Factors":
+    ) -> "Scalars":
         score_scale = params.softmax_scale * k_scale * jnp.where(q_scale == 0, 1, q_scale)
-        return Factors(jnp.stack([score_scale, v_scale, q_scale]), sinks)
+        return Scalars(jnp.stack([score_scale, v_scale, q_scale]), sinks)
 
 
 class _Arrays(NamedTuple):
     batch: BatchIndices
-    factors: Factors
+    scalars: Scalars
     queries: Ref  # [tokens, heads, lanes]
     pages: list[Ref]
-    results: tuple[Ref, ...]  # the output, shaped as the queries; then any lse, [tokens, 1, heads in whole lanes]
+    results: tuple[Ref, ...]  # the output, shaped like the queries; then any lse, [tokens, 1, padded heads]
 
 
 class _Scratch(NamedTuple):
-    queries: Ref  # one part of a block, as it lies in HBM
+    queries: Ref  # one part of a block, in HBM's layout
     results: tuple[Ref, ...]  # likewise
-    staged: Ref  # float32 [lanes / 128, queries * heads, 128], on the way between those and the rows of a KV head
+    staged: Ref  # float32 [lanes / 128, queries * heads, 128], for regrouping rows by KV head
     grouped: Ref  # float32 [parts * kv_heads, rows, lanes]: each query head of a group in turn
     slopes: Ref | None  # [parts * kv_heads, rows, 128]
     softmax: Softmax
@@ -62,11 +62,11 @@ def attend(
     cache: Cache[AttentionParams],
     *,
     batch: BatchIndices,
-    factors: Factors,
+    scalars: Scalars,
     queries: jax.Array,
     pages: list[jax.Array],
 ) -> tuple[jax.Array, ...]:
-    """The output, any of `pages` that the cache updates, and with `return_lse` the log of each denominator."""
+    """Attend with `queries` over `pages`. Return the output, the `pages` that `cache` updates, and any lse."""
     tokens, (heads, lanes) = len(queries), query_shape(params)
     # A TPU's vector unit has no float16.
     moved = jnp.bfloat16 if params.dtype == "bfloat16" else jnp.float32
@@ -77,7 +77,7 @@ def attend(
 
     def kernel(
         batch: BatchIndices,
-        factors: Factors,
+        scalars: Scalars,
         queries: Ref,
         pages: list[Ref],
         results: list[Ref],
@@ -85,20 +85,20 @@ def attend(
         *held: Ref,
     ) -> None:
         pages = cache.prepare(batch, [*updated, *pages[cache.updated :], *held])
-        arrays = _Arrays(batch, factors, queries, pages, tuple(results))
+        arrays = _Arrays(batch, scalars, queries, pages, tuple(results))
         core = Core(pl.program_id(0) if tiling.cores > 1 else 0, tiling.cores)
 
         def run(tile: Tile, scratch: _Scratch) -> None:
-            work = _Pass(machine, params, cache, tile, core, arrays, scratch)
+            work = _TileLoop(machine, params, cache, tile, core, arrays, scratch)
             work.attend_blocks()
             if tile is tiling.tiles[-1]:
                 work.blank_unused_rows()
 
-        # Each tile shape has the rest of VMEM to itself.
+        # Scoped, so that the tile shapes reuse the same VMEM.
         for tile in tiling.tiles:
             pl.run_scoped(functools.partial(run, tile), _allocate(machine, params, cache, tile, arrays))
 
-    first_page = len(jax.tree.leaves((batch, factors, padded)))
+    first_page = len(jax.tree.leaves((batch, scalars, padded)))
     (out, *lse), updated = pl.pallas_call(
         kernel,
         out_shape=(shapes, [jax.ShapeDtypeStruct(array.shape, array.dtype) for array in pages[: cache.updated]]),
@@ -115,7 +115,7 @@ def attend(
         ),
         interpret=machine.interpret,
         name="paged_attention",
-    )(batch, factors, padded, pages)
+    )(batch, scalars, padded, pages)
     out = out[:, : params.q_heads, : params.head_dim].astype(params.dtype)
     return out, *updated, *(array[:, 0, : params.q_heads] for array in lse)
 
@@ -137,7 +137,7 @@ def _allocate(
         results=tuple(map(block_of, arrays.results)),
         staged=pltpu.VMEM((lanes // LANES, tile.query_rows * heads, LANES), jnp.float32),
         grouped=per_row(lanes),
-        slopes=None if arrays.factors.slopes is None else statistic,
+        slopes=None if arrays.scalars.slopes is None else statistic,
         softmax=Softmax(statistic, statistic, per_row(lanes)),
         kv=cache.buffers(tile),
         kv_semaphores=pltpu.SemaphoreType.DMA((tile.slots,)),
@@ -147,8 +147,8 @@ def _allocate(
 
 
 @dataclass(frozen=True)
-class _Pass:
-    """One walk over the batch, for the sequences that `tile` serves."""
+class _TileLoop:
+    """One loop over the batch, for the sequences that use `tile`."""
 
     machine: Machine
     params: AttentionParams
@@ -161,14 +161,15 @@ class _Pass:
     @property
     def schedule(self) -> Schedule:
         window = self.params.sliding_window
-        return Schedule(self.arrays.batch, self.tile, window and min(window, LONGEST), self.core, self.cache.granule)
+        window = window and min(window, MAX_KV_LEN)
+        return Schedule(self.arrays.batch, self.tile, window, self.core, self.cache.dma_tokens)
 
     def attend_blocks(self) -> None:
-        """While one tile is attended the next is fetched, be it of this block, the next or another sequence."""
+        """Attend to each KV tile while prefetching the next, also across blocks and sequences."""
         schedule = self.schedule
 
         def attend_block(state: tuple[Block, jax.Array]) -> tuple[Block, jax.Array]:
-            block, rows_leaving = state
+            block, rows_in_flight = state
             following = schedule.after(block)
 
             def begin(number: Int, _: None) -> None:
@@ -176,66 +177,68 @@ class _Pass:
                 self.fetch_queries(schedule.part_after(block, number, following))
 
             def step(index: Int) -> None:
-                self.fetch_tile(*either(index + 1 < block.tiles, (block, index + 1), (following, 0)))
+                self.fetch_tile(*select(index + 1 < block.tiles, (block, index + 1), (following, 0)))
                 self.attend_tile(block, index)
 
-            def end(number: Int, rows_leaving: jax.Array) -> jax.Array:
+            def end(number: Int, rows_in_flight: jax.Array) -> jax.Array:
                 part = schedule.part(block, number)
-                self.await_results(rows_leaving)
+                self.await_results(rows_in_flight)
                 self.ungroup_results(number)
                 self.send_results(part.row, part.queries)
                 return part.queries
 
-            schedule.fold_parts(block, begin, None)
+            schedule.for_each_part(block, begin, None)
             pl.loop(0, block.tiles)(step)
-            return following, schedule.fold_parts(block, end, rows_leaving)
+            return following, schedule.for_each_part(block, end, rows_in_flight)
 
         first = schedule.first()
         self.fetch_queries(schedule.part(first, 0))
         self.fetch_tile(first, 0)
-        _, rows_leaving = lax.while_loop(lambda state: state[0].queries > 0, attend_block, (first, jnp.int32(0)))
-        self.await_results(rows_leaving)
+        _, rows_in_flight = lax.while_loop(lambda state: state[0].queries > 0, attend_block, (first, jnp.int32(0)))
+        self.await_results(rows_in_flight)
 
     def fetch_tile(self, block: Block, index: Int) -> None:
-        slot, span = self.schedule.slot(block, index), self.schedule.missing(block, index)
+        slot, kv_range = self.schedule.slot(block, index), self.schedule.range_to_fetch(block, index)
         semaphore = self.scratch.kv_semaphores.at[slot]
-        self.cache.fetch(self.arrays.pages, self.scratch.kv, slot, semaphore, self.arrays.batch, span)
+        self.cache.fetch(self.arrays.pages, self.scratch.kv, slot, semaphore, self.arrays.batch, kv_range)
 
     def attend_tile(self, block: Block, index: Int) -> None:
         schedule = self.schedule
-        slot, span = schedule.slot(block, index), schedule.span(block, index)
-        self.cache.wait(self.scratch.kv, slot, self.scratch.kv_semaphores.at[slot], schedule.missing(block, index))
+        slot, kv_range = schedule.slot(block, index), schedule.kv_range(block, index)
+        semaphore = self.scratch.kv_semaphores.at[slot]
+        self.cache.wait(self.scratch.kv, slot, semaphore, schedule.range_to_fetch(block, index))
 
         def attend_part(number: Int, _: None) -> None:
             part = schedule.part(block, number)
-            attend = functools.partial(self.attend_heads, part, number, span, slot)
-            if self.machine.is_cpu:  # where masks cost little, and a second copy of the code a slower build
+            attend = functools.partial(self.attend_heads, part, number, kv_range, slot)
+            if self.machine.is_cpu:  # masks are cheap there, and a second copy of the code slows the build
                 attend(masked=True)
             else:
-                lax.cond(schedule.sees_all(part, span), lambda: attend(masked=False), lambda: attend(masked=True))
+                lax.cond(schedule.sees_all(part, kv_range), lambda: attend(masked=False), lambda: attend(masked=True))
 
-        schedule.fold_parts(block, attend_part, None, seeing=span)
+        schedule.for_each_part(block, attend_part, None, seeing=kv_range)
 
-    def attend_heads(self, part: Block, number: Int, span: Span, slot: Int, masked: bool) -> None:
+    def attend_heads(self, part: Block, number: Int, kv_range: KvRange, slot: Int, masked: bool) -> None:
         params, scratch, window = self.params, self.scratch, self.schedule.window
         # XLA multiplies float32 faster than bfloat16 on a CPU.
         operand = jnp.float32 if self.machine.is_cpu else scratch.queries.dtype
         shape = scratch.grouped.shape[1], self.tile.key_rows
         key = lax.broadcasted_iota(jnp.int32, shape, 1)
-        query = lax.rem(lax.broadcasted_iota(jnp.int32, shape, 0), self.tile.query_rows) + (part.position - span.start)
-        visible = key <= jnp.minimum(query, span.tokens - 1)
+        query = lax.rem(lax.broadcasted_iota(jnp.int32, shape, 0), self.tile.query_rows)
+        query += part.position - kv_range.start
+        visible = key <= jnp.minimum(query, kv_range.tokens - 1)
         if window:
             visible &= key > query - window
-        live = Live(self.schedule.unseen(span), span.tokens) if masked else None
+        visible_keys = VisibleKeys(self.schedule.first_visible(kv_range), kv_range.tokens) if masked else None
 
         def attend_head(head: Int) -> None:
-            keys, values = self.cache.load(scratch.kv, slot, head, live, operand)
+            keys, values = self.cache.load(scratch.kv, slot, head, visible_keys, operand)
             place = self.place_of(number, head)
             scores = matmul(scratch.grouped[place].astype(operand), keys, contract=1)
-            scale, cap = self.arrays.factors.scales[0], params.logits_soft_cap
+            scale, cap = self.arrays.scalars.scales[0], params.logits_soft_cap
             scores = cap * jnp.tanh(scores * (scale * (1 / cap))) if cap else scores * scale
             if scratch.slopes is not None:
-                scores += across(scratch.slopes[place], scores) * (key - query).astype(jnp.float32)
+                scores += repeat_lanes(scratch.slopes[place], scores) * (key - query).astype(jnp.float32)
             scores = jnp.where(visible, scores, -jnp.inf) if masked else scores
             scratch.softmax.update(place, scores, values, self.cache.value_axis)
 
@@ -243,7 +246,7 @@ class _Pass:
         pl.loop(0, params.kv_heads, unroll=self.tile.queries == 1 and not self.machine.interpret)(attend_head)
 
     def place_of(self, number: Int, kv_head: Int) -> Int:
-        """Where a KV head of a block's part lies in the buffers that are grouped by KV head."""
+        """Return the index of a KV head of part `number` in the buffers that are grouped by KV head."""
         return kv_head if self.tile.parts == 1 else number * self.params.kv_heads + kv_head
 
     def rows_of(self, number: Int, q_head: Int) -> tuple[Int, Any]:
@@ -256,45 +259,47 @@ class _Pass:
         self.machine.start_copy(source, target, part.queries, self.scratch.query_semaphore)
 
     def group_queries(self, part: Block, number: Int) -> None:
-        scratch, factors = self.scratch, self.arrays.factors
+        scratch, scalars = self.scratch, self.arrays.scalars
         self.machine.await_copies(Rows(scratch.queries), part.queries, scratch.query_semaphore)
-        folds, heads = range(scratch.staged.shape[0]), scratch.queries.shape[1]
-        for fold in folds:
-            channels = scratch.queries[:, :, pl.ds(fold * LANES, LANES)]
-            scratch.staged[fold] = channels.astype(jnp.float32).reshape(-1, LANES)
+        chunks, heads = range(scratch.staged.shape[0]), scratch.queries.shape[1]
+        for chunk in chunks:
+            channels = scratch.queries[:, :, pl.ds(chunk * LANES, LANES)]
+            scratch.staged[chunk] = channels.astype(jnp.float32).reshape(-1, LANES)
 
         def quantize_queries() -> None:
-            scratch.staged[...] = quantize(scratch.staged[...], factors.scales[2], self.params.cache_dtype)
+            scratch.staged[...] = quantize(scratch.staged[...], scalars.scales[2], self.params.cache_dtype)
 
         def move(q_head: Int) -> None:
             rows = self.rows_of(number, q_head)
-            channels = [self.machine.load_strided(scratch.staged, fold, q_head, heads) for fold in folds]
+            channels = [self.machine.load_strided(scratch.staged, chunk, q_head, heads) for chunk in chunks]
             scratch.grouped[rows] = jnp.hstack(channels)
-            if scratch.slopes is not None and factors.slopes is not None:
-                scratch.slopes[rows] = jnp.full((self.tile.query_rows, scratch.slopes.shape[2]), factors.slopes[q_head])
+            if scratch.slopes is not None and scalars.slopes is not None:
+                scratch.slopes[rows] = jnp.full((self.tile.query_rows, scratch.slopes.shape[2]), scalars.slopes[q_head])
 
-        pl.when(factors.scales[2] != 0)(quantize_queries)
+        pl.when(scalars.scales[2] != 0)(quantize_queries)
         pl.loop(0, self.params.q_heads)(move)
         pl.loop(0, self.params.kv_heads)(lambda head: scratch.softmax.reset(self.place_of(number, head)))
 
     def ungroup_results(self, number: Int) -> None:
-        scratch, factors = self.scratch, self.arrays.factors
-        folds, heads = range(scratch.staged.shape[0]), scratch.queries.shape[1]
+        scratch, scalars = self.scratch, self.arrays.scalars
+        chunks, heads = range(scratch.staged.shape[0]), scratch.queries.shape[1]
         out, *lse = scratch.results
 
         def move(q_head: Int, logs: list[jax.Array]) -> list[jax.Array]:
-            sink = None if factors.sinks is None else factors.sinks[q_head]
-            rows, log = scratch.softmax.finish(self.rows_of(number, q_head), sink, factors.scales[1])
-            for fold in folds:
-                channels = rows[:, fold * LANES : (fold + 1) * LANES]
-                self.machine.store_strided(scratch.staged, fold, q_head, heads, channels)
-            return [jnp.where(lax.broadcasted_iota(int, of.shape, 1) == q_head, across(log, of), of) for of in logs]
+            sink = None if scalars.sinks is None else scalars.sinks[q_head]
+            rows, log = scratch.softmax.finish(self.rows_of(number, q_head), sink, scalars.scales[1])
+            for chunk in chunks:
+                channels = rows[:, chunk * LANES : (chunk + 1) * LANES]
+                self.machine.store_strided(scratch.staged, chunk, q_head, heads, channels)
+            return [
+                jnp.where(lax.broadcasted_iota(int, of.shape, 1) == q_head, repeat_lanes(log, of), of) for of in logs
+            ]
 
         blank = [jnp.zeros((ref.shape[0], ref.shape[2]), jnp.float32) for ref in lse]
         for ref, logs in zip(lse, lax.fori_loop(0, self.params.q_heads, move, blank), strict=True):
             ref[...] = logs[:, None, :]
-        for fold in folds:
-            out[:, :, pl.ds(fold * LANES, LANES)] = scratch.staged[fold].reshape(-1, heads, LANES).astype(out.dtype)
+        for chunk in chunks:
+            out[:, :, pl.ds(chunk * LANES, LANES)] = scratch.staged[chunk].reshape(-1, heads, LANES).astype(out.dtype)
 
     def send_results(self, row: Int, count: Int) -> None:
         for index, (buffer, array) in enumerate(zip(self.scratch.results, self.arrays.results, strict=True)):
@@ -305,7 +310,7 @@ class _Pass:
             self.machine.await_copies(Rows(buffer), count, self.scratch.result_semaphores.at[index])
 
     def blank_unused_rows(self) -> None:
-        """Blank the rows that no sequence has: before the first, after the last, and tokens that have no page."""
+        """Blank the rows of no sequence: before the first, after the last, and tokens that have no page."""
         batch, size = self.arrays.batch, self.tile.query_rows
         for buffer, value in zip(self.scratch.results, (0, -jnp.inf), strict=False):
             buffer[...] = jnp.full(buffer.shape, value, buffer.dtype)

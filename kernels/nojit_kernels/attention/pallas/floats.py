@@ -1,4 +1,4 @@
-"""Narrow floats by way of 32-bit arithmetic, which every TPU generation has and no compiler may shortcut."""
+"""Convert narrow floats with 32-bit arithmetic, which every TPU has and no compiler can optimize away."""
 
 from typing import Any
 
@@ -18,10 +18,10 @@ def as_bits(array: jax.Array) -> jax.Array:
 
 
 def quantize(array: jax.Array, scale: jax.Array, dtype: Any) -> jax.Array:
-    """`array / scale`, clipped and rounded to the nearest value of `dtype`, as float32."""
+    """Return `array / scale`, clipped and rounded to the nearest value of `dtype`, as float32."""
     info = jnp.finfo(dtype)
     array = array.astype(jnp.float32)
-    # By one number for all, XLA would multiply with its reciprocal instead, which rounds differently.
+    # XLA turns division by a scalar into multiplication by its reciprocal, which rounds differently.
     array = jnp.clip(array / jnp.where(array == array, scale, 1), -float(info.max), float(info.max))
     dropped = _MANTISSA_BITS - info.nmant
     if not dropped:
@@ -37,12 +37,12 @@ def quantize(array: jax.Array, scale: jax.Array, dtype: Any) -> jax.Array:
 
 
 def widen(words: jax.Array, dtype: Any) -> jax.Array:
-    """The float32 value of the `dtype` number in the low bits of each uint32. An infinity may become NaN."""
+    """Return the `dtype` number in the low bits of each uint32 of `words` as float32. Infinities may become NaN."""
     info = jnp.finfo(dtype)
     top = lax.bitcast_convert_type(words << 32 - info.bits, jnp.int32)
     if info.minexp == 1 - _EXPONENT_BIAS:
         return lax.bitcast_convert_type(top, jnp.float32)
-    # Moving the exponent to its place and adding the difference of the biases is right for normal numbers.
+    # Shift the exponent into place and rebias it. Subnormals are corrected below.
     moved = ((top & 0x7FFFFFFF) >> 8 - info.nexp) + (_EXPONENT_BIAS - 1 + info.minexp << _MANTISSA_BITS)
     value = lax.bitcast_convert_type(moved, jnp.float32)
     value = jnp.where(value < float(info.smallest_normal), 2 * value - float(info.smallest_normal), value)

@@ -1,4 +1,4 @@
-"""The cache of `ragged_paged_attention`."""
+"""The cache layout of `ragged_paged_attention`."""
 
 import math
 from typing import Any
@@ -7,7 +7,7 @@ import jax
 from jax.experimental.pallas import tpu as pltpu
 
 from nojit_aot import ITEMSIZES
-from nojit_kernels.attention.pallas.cache import Cache, Live
+from nojit_kernels.attention.pallas.cache import Cache, VisibleKeys
 from nojit_kernels.attention.pallas.machine import Int, Ref
 from nojit_kernels.attention.pallas.tiles import Tile
 from nojit_kernels.attention.params import RaggedParams
@@ -25,7 +25,7 @@ class InterleavedCache(Cache[RaggedParams]):
         return [pltpu.VMEM((tile.slots, tile.key_rows, *self.params.slot_shape), dtype)]
 
     def load(
-        self, buffers: list[Ref], slot: Int, head: Int, live: Live | None, dtype: Any
+        self, buffers: list[Ref], slot: Int, head: Int, visible: VisibleKeys | None, dtype: Any
     ) -> tuple[jax.Array, jax.Array]:
         keys, values = self.machine.load_packed(buffers[0], slot, 2 * head, 2)
-        return self.operands(keys, values, live, dtype)
+        return self.operands(keys, values, visible, dtype)

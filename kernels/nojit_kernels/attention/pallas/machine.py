@@ -1,4 +1,4 @@
-"""What runs a kernel, and the few steps that differ with it: copies and strided access."""
+"""The steps that differ between a TPU and a CPU: copies and strided access."""
 
 import math
 from collections.abc import Sequence
@@ -34,7 +34,7 @@ class Rows(NamedTuple):
 
 @dataclass(frozen=True)
 class Machine:
-    """A TPU, or with `interpret` either XLA's CPU back end (True) or Pallas's simulator of a TPU."""
+    """Where the kernel runs: a TPU, or with `interpret` XLA's CPU back end (True) or Pallas's TPU simulator."""
 
     chip: str
     interpret: bool | pltpu.InterpretParams = False
@@ -49,27 +49,27 @@ class Machine:
 
     @property
     def compares_16_bits(self) -> bool:
-        """The vector unit does from generation 6 on."""
+        """Whether the vector unit can compare 16-bit integers, as it can from generation 6 on."""
         return self.chip in ("v6e", "7x")
 
     def buffer_dtype(self, dtype: Any) -> Any:
-        """For a buffer that `load_packed` reads. XLA's CPU back end widens a whole array of floats to slice it."""
+        """Return the dtype for a buffer of `dtype`. XLA's CPU back end widens a whole float array to slice it."""
         return unsigned(dtype) if self.is_cpu else jnp.dtype(dtype)
 
     def start_copy(self, source: Rows, target: Rows, count: Int, semaphore: Ref) -> None:
-        """Start to copy `count` rows, which may be none."""
+        """Start copying `count` rows, which may be 0, from `source` to `target`."""
         if self.is_cpu:
             _copy_on_cpu(source, target, count)
         else:
             pl.when(count > 0)(lambda: pltpu.make_async_copy(source.take(count), target.take(count), semaphore).start())
 
     def await_copies(self, like: Rows, count: Int, semaphore: Ref) -> None:
-        """Wait for copies of `count` rows in all. A semaphore counts bytes, so one wait serves many copies."""
+        """Wait until `count` rows like those of `like` have arrived. One wait serves many copies."""
         if not self.is_cpu:
             pl.when(count > 0)(lambda: pltpu.make_async_copy(like.take(count), like.take(count), semaphore).wait())
 
     def load_strided(self, ref: Ref, outer: Int, first: Int, stride: int) -> jax.Array:
-        """`ref[outer, first::stride]` of float32 [any, rows, 128]."""
+        """Return `ref[outer, first::stride]` of a float32 [any, rows, 128]."""
         if self.is_cpu:  # the interpreter would gather element by element
             return jnp.asarray(ref[...].reshape(ref.shape[0], -1, stride, LANES)[outer, :, first])
         return jnp.asarray(ref[outer, _every(ref, first, stride)])
@@ -82,9 +82,9 @@ class Machine:
             ref[outer, _every(ref, first, stride)] = rows
 
     def load_packed(self, ref: Ref, slot: Int, first: Int, count: int) -> list[jax.Array]:
-        """Of [slots, tokens, rows, lanes], `count` rows from `first` of each token. The rows may be [words, pack].
+        """Load `count` rows from row `first` of each token in `ref[slot]`, [tokens, rows, lanes].
 
-        Each comes as uint32 [tokens, lanes], with its value in the low bits and anything above them.
+        The rows may be [words, pack]. Each result is uint32 [tokens, lanes], with garbage above the value's bits.
         """
         if not self.interpret:
             return load_words(ref, slot, first, count)
@@ -93,7 +93,7 @@ class Machine:
         return [as_bits(ref[slot, :, *place]).astype(jnp.uint32) for place in places]
 
     def store_packed(self, ref: Ref, token: Int, first: Int, rows: list[jax.Array]) -> None:
-        """Into [tokens, words, pack, lanes] from `token` on, whole words of such rows, from each token's `first`."""
+        """Store `rows`, which fill whole words, at `token` and row `first` of `ref`, [tokens, words, pack, lanes]."""
         if not self.interpret:
             return store_words(ref, token, first, rows)
         pack = ref.shape[2]
@@ -102,17 +102,17 @@ class Machine:
             ref[pl.ds(token, len(row)), lax.div(first + at, pack), at % pack] = value
 
     def load_bits(self, ref: Ref, index: tuple[Any, ...]) -> jax.Array:
-        """`ref[index]` as unsigned integers, since a TPU cannot load every float."""
+        """Return `ref[index]` as unsigned integers, since a TPU cannot load every float dtype."""
         return as_bits(ref[index]) if self.interpret else jnp.asarray(ref.bitcast(unsigned(ref.dtype))[index])
 
     def to_operand(self, words: jax.Array, stored: Any, operand: Any) -> jax.Array:
-        """What `load_packed` or `load_bits` gave, for a matrix product."""
-        if self._lacks(stored) or (stored == jnp.bfloat16 and operand == jnp.float32):
+        """Convert `words` from `load_packed` or `load_bits`, which hold the dtype `stored`, to the dtype `operand`."""
+        if self._cannot_convert(stored) or (stored == jnp.bfloat16 and operand == jnp.float32):
             return widen(words.astype(jnp.uint32), stored).astype(operand)
         return lax.bitcast_convert_type(words.astype(unsigned(stored)), stored).astype(operand)
 
-    def _lacks(self, dtype: Any) -> bool:
-        """No TPU converts from float16, and those before generation 5 from no 8-bit float."""
+    def _cannot_convert(self, dtype: Any) -> bool:
+        """No TPU converts from float16, and none before generation 5 converts from fp8."""
         return not self.is_cpu and (dtype == jnp.float16 or (dtype.itemsize == 1 and self.chip == "v4"))
 
 
@@ -122,14 +122,14 @@ def _every(ref: Ref, first: Int, stride: int) -> Any:
 
 
 def load_words(ref: Ref, slot: Int, first: Int, count: int) -> list[jax.Array]:
-    """`Machine.load_packed` on a TPU, whose strided loads take 32-bit words from rows of 128 lanes."""
+    """Implement `Machine.load_packed` on a TPU, whose strided loads take 32-bit words from rows of 128 lanes."""
     _, tokens, *rows, lanes = ref.shape
     pack = 4 // ref.dtype.itemsize
-    words, folds = math.prod(rows) // pack, lanes // LANES
-    flat = ref.bitcast(jnp.uint32).at[slot].reshape(tokens * words * folds, LANES)
+    words, chunks = math.prod(rows) // pack, lanes // LANES
+    flat = ref.bitcast(jnp.uint32).at[slot].reshape(tokens * words * chunks, LANES)
 
     def load(word: Int) -> jax.Array:
-        return jnp.hstack([flat[pl.ds(word * folds + fold, tokens, stride=words * folds), :] for fold in range(folds)])
+        return jnp.hstack([flat[pl.ds(word * chunks + at, tokens, stride=words * chunks), :] for at in range(chunks)])
 
     if pack == 1:
         return [load(first + row) for row in range(count)]
@@ -141,21 +141,22 @@ def load_words(ref: Ref, slot: Int, first: Int, count: int) -> list[jax.Array]:
 
 
 def store_words(ref: Ref, token: Int, first: Int, rows: list[jax.Array]) -> None:
-    """`Machine.store_packed` on a TPU, through the view that `load_words` takes."""
+    """Implement `Machine.store_packed` on a TPU, through the same view as `load_words`."""
     tokens, words, pack, lanes = ref.shape
-    folds, bits = lanes // LANES, 32 // pack
-    flat = ref.bitcast(jnp.uint32).reshape(tokens * words * folds, LANES)
+    chunks, bits = lanes // LANES, 32 // pack
+    flat = ref.bitcast(jnp.uint32).reshape(tokens * words * chunks, LANES)
     for at in range(0, len(rows), pack):
         word = rows[at]
         for above, row in enumerate(rows[at + 1 : at + pack], 1):
             word = word & (1 << above * bits) - 1 | row << above * bits
-        start = (token * words + lax.div(first + at, pack)) * folds
-        for fold in range(folds):
-            flat[pl.ds(start + fold, len(word), stride=words * folds), :] = word[:, fold * LANES : (fold + 1) * LANES]
+        start = (token * words + lax.div(first + at, pack)) * chunks
+        for chunk in range(chunks):
+            channels = word[:, chunk * LANES : (chunk + 1) * LANES]
+            flat[pl.ds(start + chunk, len(word), stride=words * chunks), :] = channels
 
 
 def _copy_on_cpu(source: Rows, target: Rows, count: Int) -> None:
-    """The interpreter has no DMA of a run-time size, and would slice narrow floats by widening all of the cache."""
+    """Copy row by row. The interpreter has no DMA of a run-time size, and widens a whole cache to slice it."""
 
     def corner(rows: Rows, offset: Int) -> Sequence[Int]:
         return (*rows.outer, rows.first + offset, *[0] * (rows.ref.ndim - len(rows.outer) - 1))

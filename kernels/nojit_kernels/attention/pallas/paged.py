@@ -1,4 +1,4 @@
-"""`paged_attention` on the shared core."""
+"""`paged_attention` in Pallas."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -7,8 +7,8 @@ import jax
 import jax.numpy as jnp
 
 from nojit_aot import Target, Xla
-from nojit_kernels.attention.pallas.cache import only_listed, padded_to
-from nojit_kernels.attention.pallas.core import Factors, attend
+from nojit_kernels.attention.pallas.cache import gather_table_pages, padded_to
+from nojit_kernels.attention.pallas.core import Scalars, attend
 from nojit_kernels.attention.pallas.machine import Machine
 from nojit_kernels.attention.pallas.schedule import BatchIndices
 from nojit_kernels.attention.pallas.tiles import Tiling, choose_tiling, round_up
@@ -18,7 +18,7 @@ from nojit_kernels.attention.params import LANES, PagedParams
 
 
 def cache_for(machine: Machine, params: PagedParams) -> TokenRows | WholePages:
-    """The caller's own layout, as far as the machine can fetch it."""
+    """Return the layout to fetch from: the caller's own, if `machine` can fetch it."""
     if machine.is_cpu:
         return WholePages(machine, params, params.key_pack, transposed=True)
     if fills_tiles(params, params.head_dim, params.page_size):
@@ -29,7 +29,7 @@ def cache_for(machine: Machine, params: PagedParams) -> TokenRows | WholePages:
 def tiling_for(params: PagedParams, target: Target, sizes: Mapping[str, int]) -> Tiling:
     cache = cache_for(Machine.of(target), params)
     # No sequence has more than one query.
-    return choose_tiling(params, target, {**sizes, "tokens": 1}, cache.token_bytes, cache.granule)
+    return choose_tiling(params, target, {**sizes, "tokens": 1}, cache.token_bytes, cache.dma_tokens)
 
 
 def paged_attention(xla: Xla, params: PagedParams, **arguments: Any) -> tuple[jax.Array, ...]:
@@ -48,22 +48,23 @@ def attend_paged(
     context_lens: jax.Array,
     alibi_slopes: jax.Array | None,
 ) -> tuple[jax.Array, ...]:
+    """Run `paged_attention` on `machine` with `tiling`."""
     seqs, lengths, tables = len(q), context_lens.astype(jnp.int32), block_tables.astype(jnp.int32)
     batch = BatchIndices.of(
         jnp.int32(seqs), jnp.arange(seqs + 1, dtype=jnp.int32), lengths, tables, seqs, params.page_size
     )
     cache, pages = cache_for(machine, params), [k_cache, v_cache]
     if isinstance(cache, TokenRows):
-        batch, pages = only_listed(batch, pages)
+        batch, pages = gather_table_pages(batch, pages)
         by_token = (
             jnp.moveaxis(array, 3, 1).reshape(-1, params.page_size, params.kv_heads, params.head_dim) for array in pages
         )
         pages = [padded_to(array, *cache.token_shape) for array in by_token]
     elif cache.key_pack != params.key_pack:
-        batch, pages = only_listed(batch, pages)
+        batch, pages = gather_table_pages(batch, pages)
         pages[0] = _repack(pages[0], cache.key_pack)
-    factors = Factors(jnp.array([params.softmax_scale, 1, 0], jnp.float32), slopes=alibi_slopes)
-    return attend(machine, params, tiling, cache, batch=batch, factors=factors, queries=q, pages=pages)
+    scalars = Scalars(jnp.array([params.softmax_scale, 1, 0], jnp.float32), slopes=alibi_slopes)
+    return attend(machine, params, tiling, cache, batch=batch, scalars=scalars, queries=q, pages=pages)
 
 
 def _repack(k_cache: jax.Array, key_pack: int) -> jax.Array:

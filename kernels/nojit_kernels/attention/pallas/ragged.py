@@ -1,4 +1,4 @@
-"""`ragged_paged_attention`: the new tokens are written, and then the shared core attends."""
+"""`ragged_paged_attention` in Pallas: write the new tokens, and then attend."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -6,7 +6,7 @@ from typing import Any
 import jax
 
 from nojit_aot import Target, Xla
-from nojit_kernels.attention.pallas.core import Factors, attend
+from nojit_kernels.attention.pallas.core import Scalars, attend
 from nojit_kernels.attention.pallas.floats import quantize
 from nojit_kernels.attention.pallas.interleaved import InterleavedCache
 from nojit_kernels.attention.pallas.machine import Machine
@@ -18,7 +18,7 @@ from nojit_kernels.attention.params import RaggedParams
 
 def tiling_for(params: RaggedParams, target: Target, sizes: Mapping[str, int]) -> Tiling:
     cache = WritingCache(Machine.of(target), params)
-    return choose_tiling(params, target, sizes, cache.token_bytes, can_hold=cache.takes_them_as_given)
+    return choose_tiling(params, target, sizes, cache.token_bytes, can_hold=cache.needs_no_conversion)
 
 
 def ragged_paged_attention(xla: Xla, params: RaggedParams, **arguments: Any) -> tuple[jax.Array, ...]:
@@ -43,16 +43,17 @@ def write_and_attend(
     v_scale: jax.Array,
     q_scale: jax.Array,
 ) -> tuple[jax.Array, ...]:
-    # Each sequence's own length picks its tile, so the hints in `distribution` cannot be wrong.
+    """Run `ragged_paged_attention` on `machine` with `tiling`."""
+    # Each sequence's own length picks its tile, so the hints in `distribution` are not needed.
     batch = BatchIndices.of(distribution[2], query_start_loc, kv_lens, block_tables, len(queries), params.page_size)
     if params.quantize_on_write:
         keys = quantize(keys, k_scale, kv_cache.dtype).astype(kv_cache.dtype)
         values = quantize(values, v_scale, kv_cache.dtype).astype(kv_cache.dtype)
-    factors = Factors.scaled(params, attention_sink, k_scale, v_scale, q_scale)
+    scalars = Scalars.scaled(params, attention_sink, k_scale, v_scale, q_scale)
     if tiling.held_tokens:
         writing, pages = WritingCache(machine, params), [kv_cache, keys, values]
-        return attend(machine, params, tiling, writing, batch=batch, factors=factors, queries=queries, pages=pages)
+        return attend(machine, params, tiling, writing, batch=batch, scalars=scalars, queries=queries, pages=pages)
     cache = InterleavedCache(machine, params)
     kv_cache = write_first(machine, params, batch, keys, values, kv_cache)
-    out, *lse = attend(machine, params, tiling, cache, batch=batch, factors=factors, queries=queries, pages=[kv_cache])
+    out, *lse = attend(machine, params, tiling, cache, batch=batch, scalars=scalars, queries=queries, pages=[kv_cache])
     return out, kv_cache, *lse

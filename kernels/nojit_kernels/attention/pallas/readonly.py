@@ -1,4 +1,4 @@
-"""`ragged_paged_attention_readonly` on the shared core."""
+"""`ragged_paged_attention_readonly` in Pallas."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -6,8 +6,8 @@ from typing import Any
 import jax
 
 from nojit_aot import Target, Xla
-from nojit_kernels.attention.pallas.cache import only_listed, padded_to
-from nojit_kernels.attention.pallas.core import Factors, attend
+from nojit_kernels.attention.pallas.cache import gather_table_pages, padded_to
+from nojit_kernels.attention.pallas.core import Scalars, attend
 from nojit_kernels.attention.pallas.machine import Machine
 from nojit_kernels.attention.pallas.schedule import BatchIndices
 from nojit_kernels.attention.pallas.tiles import Tiling, choose_tiling
@@ -18,7 +18,7 @@ from nojit_kernels.attention.params import ReadonlyParams
 
 def cache_for(machine: Machine, params: ReadonlyParams) -> TokenRows | WholePages:
     rows = TokenRows(machine, params)
-    # One head of a narrow dtype is less than a row of words, but its page may be whole tiles.
+    # A single 16-bit or 8-bit head does not fill a row of 32-bit words, but its page may be whole tiles.
     if params.kv_heads == 1 < rows.token_shape[0] and fills_tiles(params, params.page_size, params.head_dim):
         return WholePages(machine, params, key_pack=params.head_dim, transposed=False)
     return rows
@@ -26,7 +26,7 @@ def cache_for(machine: Machine, params: ReadonlyParams) -> TokenRows | WholePage
 
 def tiling_for(params: ReadonlyParams, target: Target, sizes: Mapping[str, int]) -> Tiling:
     cache = cache_for(Machine.of(target), params)
-    return choose_tiling(params, target, sizes, cache.token_bytes, cache.granule)
+    return choose_tiling(params, target, sizes, cache.token_bytes, cache.dma_tokens)
 
 
 def ragged_paged_attention_readonly(xla: Xla, params: ReadonlyParams, **arguments: Any) -> tuple[jax.Array, ...]:
@@ -48,12 +48,13 @@ def attend_readonly(
     attention_sink: jax.Array | None,
     **scales: jax.Array,
 ) -> tuple[jax.Array, ...]:
+    """Run `ragged_paged_attention_readonly` on `machine` with `tiling`."""
     batch = BatchIndices.of(num_seqs[0], cu_q_lens, kv_lens, page_indices, len(q), params.page_size)
     cache, pages = cache_for(machine, params), [k_pages, v_pages]
     if isinstance(cache, WholePages):
         pages = [array.reshape(-1, *shape) for array, shape in zip(pages, cache.page_shapes, strict=True)]
     elif cache.token_shape != k_pages.shape[2:]:
-        batch, pages = only_listed(batch, pages)
+        batch, pages = gather_table_pages(batch, pages)
         pages = [padded_to(array, *cache.token_shape) for array in pages]
-    factors = Factors.scaled(params, attention_sink, **scales)
-    return attend(machine, params, tiling, cache, batch=batch, factors=factors, queries=q, pages=pages)
+    scalars = Scalars.scaled(params, attention_sink, **scales)
+    return attend(machine, params, tiling, cache, batch=batch, scalars=scalars, queries=q, pages=pages)

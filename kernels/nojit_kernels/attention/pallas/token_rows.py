@@ -1,4 +1,4 @@
-"""A cache of keys and of values, each [num_pages, page_size, kv_heads, head_dim], fetched token by token."""
+"""Separate key and value caches, each [num_pages, page_size, kv_heads, head_dim], fetched token by token."""
 
 from typing import Any
 
@@ -8,9 +8,9 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
 
 from nojit_aot import ITEMSIZES
-from nojit_kernels.attention.pallas.cache import Cache, Live, padded_to
+from nojit_kernels.attention.pallas.cache import Cache, VisibleKeys, padded_to
 from nojit_kernels.attention.pallas.machine import Int, Ref
-from nojit_kernels.attention.pallas.schedule import BatchIndices, Span
+from nojit_kernels.attention.pallas.schedule import BatchIndices, KvRange
 from nojit_kernels.attention.pallas.tiles import SUBLANES, Tile, round_up
 from nojit_kernels.attention.params import LANES, AttentionParams
 
@@ -33,34 +33,34 @@ class TokenRows(Cache[AttentionParams]):
         return 2 * heads * channels * ITEMSIZES[self.params.cache_dtype]
 
     @property
-    def _folds(self) -> int:
-        """A TPU's strided load needs rows of 128 lanes, so each 128 channels get a buffer of their own."""
+    def _lane_chunks(self) -> int:
+        """A TPU's strided load needs rows of 128 lanes, so each 128 channels get their own buffer."""
         return 1 if self.machine.is_cpu else self.token_shape[1] // LANES
 
     def buffers(self, tile: Tile) -> list[Any]:
         heads, channels = self.token_shape
-        shape = tile.slots, tile.key_rows, heads, channels // self._folds
-        return [pltpu.VMEM(shape, self.machine.buffer_dtype(self.params.cache_dtype))] * (2 * self._folds)
+        shape = tile.slots, tile.key_rows, heads, channels // self._lane_chunks
+        return [pltpu.VMEM(shape, self.machine.buffer_dtype(self.params.cache_dtype))] * (2 * self._lane_chunks)
 
     def fetch(
-        self, pages: list[Ref], buffers: list[Ref], slot: Int, semaphore: Ref, batch: BatchIndices, span: Span
+        self, pages: list[Ref], buffers: list[Ref], slot: Int, semaphore: Ref, batch: BatchIndices, kv_range: KvRange
     ) -> None:
-        super().fetch(self.folded(pages), buffers, slot, semaphore, batch, span)
+        super().fetch(self.split_lanes(pages), buffers, slot, semaphore, batch, kv_range)
 
-    def folded(self, arrays: list[Ref]) -> list[Ref]:
-        """The keys and values as one view for each buffer."""
-        if self._folds == 1:
+    def split_lanes(self, arrays: list[Ref]) -> list[Ref]:
+        """Split the keys and values in `arrays` into one view for each buffer."""
+        if self._lane_chunks == 1:
             return arrays
-        return [array.at[..., pl.ds(fold * LANES, LANES)] for array in arrays for fold in range(self._folds)]
+        return [array.at[..., pl.ds(chunk * LANES, LANES)] for array in arrays for chunk in range(self._lane_chunks)]
 
     def load(
-        self, buffers: list[Ref], slot: Int, head: Int, live: Live | None, dtype: Any
+        self, buffers: list[Ref], slot: Int, head: Int, visible: VisibleKeys | None, dtype: Any
     ) -> tuple[jax.Array, jax.Array]:
         keys, values = self.load_packed(buffers, slot, head)
-        return self.operands(keys, values, live, dtype)
+        return self.operands(keys, values, visible, dtype)
 
     def load_packed(self, buffers: list[Ref], slot: Int, head: Int) -> list[jax.Array]:
-        """A head's keys and values, as `Machine.load_packed` gives them."""
-        folds = [self.machine.load_packed(buffer, slot, head, 1)[0] for buffer in buffers]
-        lanes = round_up(self.params.head_dim, LANES)
-        return [padded_to(jnp.hstack(half), lanes) for half in (folds[: self._folds], folds[self._folds :])]
+        """Return a head's keys and values in the form of `Machine.load_packed`."""
+        chunks = [self.machine.load_packed(buffer, slot, head, 1)[0] for buffer in buffers]
+        lanes, count = round_up(self.params.head_dim, LANES), self._lane_chunks
+        return [padded_to(jnp.hstack(half), lanes) for half in (chunks[:count], chunks[count:])]

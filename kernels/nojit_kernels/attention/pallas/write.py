@@ -1,4 +1,4 @@
-"""Write the step's new tokens to the cache. Every write ends before any page is read, so no fetch can overtake one."""
+"""Write the new tokens to the cache. Every write ends before any page is read, so no fetch sees stale data."""
 
 import functools
 from typing import Any
@@ -12,17 +12,17 @@ from jax.experimental.pallas import tpu as pltpu
 from nojit_kernels.attention.pallas.floats import as_bits
 from nojit_kernels.attention.pallas.interleaved import InterleavedCache
 from nojit_kernels.attention.pallas.machine import HBM, Int, Machine, Ref, Rows
-from nojit_kernels.attention.pallas.schedule import BatchIndices, Span
+from nojit_kernels.attention.pallas.schedule import BatchIndices, KvRange
 from nojit_kernels.attention.pallas.tiles import Tile, Tiling
 from nojit_kernels.attention.pallas.token_rows import TokenRows
 from nojit_kernels.attention.params import LANES, RaggedParams
 
 # The new tokens are interleaved this many at a time, while the next are fetched.
-_CHUNK = Tile(queries=1, keys=LANES, shortest=1, longest=1)
+_CHUNK = Tile(queries=1, keys=LANES, min_q_len=1, max_q_len=1)
 
 
 def write_pages(machine: Machine, batch: BatchIndices, slots: Ref, kv_cache: Ref, semaphore: Ref) -> None:
-    """One DMA for each page that gains tokens. `slots` are the batch's rows as the cache holds them."""
+    """Copy `slots`, the new tokens in the cache's layout, into `kv_cache`, with one DMA for each page."""
     num_pages, page_size = kv_cache.shape[:2]
 
     def write_sequence(seq: Int, written: Int) -> Int:
@@ -35,7 +35,7 @@ def write_pages(machine: Machine, batch: BatchIndices, slots: Ref, kv_cache: Ref
             machine.start_copy(Rows(slots, row + before), Rows(kv_cache, slot, (page,)), count, semaphore)
             return written + count
 
-        return batch.fold_pages(seq, kv_len - new, new, page_size, write_page, written)
+        return batch.for_each_page(seq, kv_len - new, new, page_size, write_page, written)
 
     machine.await_copies(Rows(slots), lax.fori_loop(0, batch.live[0], write_sequence, 0), semaphore)
 
@@ -43,7 +43,7 @@ def write_pages(machine: Machine, batch: BatchIndices, slots: Ref, kv_cache: Ref
 def write_first(
     machine: Machine, params: RaggedParams, batch: BatchIndices, keys: jax.Array, values: jax.Array, kv_cache: jax.Array
 ) -> jax.Array:
-    """For any shape and device: XLA interleaves the new tokens, and a kernel of its own writes them."""
+    """Write `keys` and `values` to `kv_cache` in a separate kernel. This works for any shape and device."""
     words, pack, lanes = params.slot_shape
     rows = jnp.stack([as_bits(keys), as_bits(values)], axis=2).reshape(len(keys), -1, params.head_dim)
     rows = jnp.pad(rows, ((0, 0), (0, words * pack - rows.shape[1]), (0, lanes - params.head_dim)))
@@ -65,7 +65,7 @@ def write_first(
 
 
 class WritingCache(InterleavedCache):
-    """The attention kernel interleaves the new tokens in VMEM, writes them, and keeps them there for its own tiles.
+    """Interleaves the new tokens in VMEM, writes them to the cache, and keeps them in VMEM for attention.
 
     Its `pages` are the cache, the keys and the values.
     """
@@ -73,8 +73,8 @@ class WritingCache(InterleavedCache):
     updated = 1
 
     @property
-    def takes_them_as_given(self) -> bool:
-        """If XLA must pad or quantise the new tokens, it interleaves them in the same pass."""
+    def needs_no_conversion(self) -> bool:
+        """False if XLA must pad or quantize the new tokens. It then interleaves them in the same pass."""
         params = self.params
         return self._new.token_shape == (params.kv_heads, params.head_dim) and not params.quantize_on_write
 
@@ -94,14 +94,14 @@ class WritingCache(InterleavedCache):
         return [kv_cache, held]
 
     def fetch(
-        self, pages: list[Ref], buffers: list[Ref], slot: Int, semaphore: Ref, batch: BatchIndices, span: Span
+        self, pages: list[Ref], buffers: list[Ref], slot: Int, semaphore: Ref, batch: BatchIndices, kv_range: KvRange
     ) -> None:
         kv_cache, held = pages
-        first_new = batch.kv_len(span.seq) - batch.q_len(span.seq)
-        old = jnp.clip(first_new - span.start, 0, span.tokens)
-        super().fetch([kv_cache], buffers, slot, semaphore, batch, span._replace(tokens=old))
-        row = batch.starts[span.seq] + (span.start + old - first_new)
-        self.machine.start_copy(Rows(held, row), Rows(buffers[0], old, (slot,)), span.tokens - old, semaphore)
+        first_new = batch.kv_len(kv_range.seq) - batch.q_len(kv_range.seq)
+        old = jnp.clip(first_new - kv_range.start, 0, kv_range.tokens)
+        super().fetch([kv_cache], buffers, slot, semaphore, batch, kv_range._replace(tokens=old))
+        row = batch.starts[kv_range.seq] + (kv_range.start + old - first_new)
+        self.machine.start_copy(Rows(held, row), Rows(buffers[0], old, (slot,)), kv_range.tokens - old, semaphore)
 
     def _interleave(self, tokens: Int, arrays: list[Ref], held: Ref, buffers: list[Ref], semaphores: Ref) -> None:
         machine, size = self.machine, _CHUNK.keys
@@ -113,7 +113,7 @@ class WritingCache(InterleavedCache):
 
         def fetch(index: Int) -> None:
             slot, count = chunk(index)
-            for array, buffer in zip(self._new.folded(arrays), buffers, strict=True):
+            for array, buffer in zip(self._new.split_lanes(arrays), buffers, strict=True):
                 machine.start_copy(Rows(array, index * size), Rows(buffer, 0, (slot,)), count, semaphores.at[slot])
 
         def step(index: Int) -> None:

@@ -1,4 +1,4 @@
-"""Random batches, with everything that must not matter set to do harm if it does."""
+"""Random batches. Unused memory holds NaN and unused indices junk, so that reading them shows in the result."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -10,15 +10,15 @@ import numpy as np
 from nojit_kernels.attention.params import AttentionParams, PagedParams, RaggedParams, ReadonlyParams
 from nojit_kernels.attention.reference import first_visible
 
-# These keep the reference quick. Only the first sequence of an example, if it has few queries, has a longer past.
-_LONGEST_PREFILL, _USUAL_PAST, _FEW_QUERIES = 1024, 300, 8
-_FREE_PAGES = 4096
+# These keep the reference fast. Only an example's first sequence, if it has few queries, has a longer context.
+_MAX_PREFILL, _USUAL_CONTEXT, _FEW_QUERIES = 1024, 300, 8
+_DEFAULT_PAGES = 4096
 _JUNK = 2**31 - 1
 
 
 @dataclass(frozen=True)
 class _BatchBuilder:
-    """Sequences placed in random pages. `sizes` has `tokens`, `seqs`, `pages_per_seq` and `num_pages`."""
+    """Places sequences in random pages. `sizes` has `tokens`, `seqs`, `pages_per_seq` and `num_pages`."""
 
     params: AttentionParams
     q_lens: Sequence[int]
@@ -49,7 +49,7 @@ class _BatchBuilder:
         return array
 
     def cache(self, slot_shape: tuple[int, ...], *, written: bool) -> tuple[Any, Any]:
-        """[num_pages, page_size, *slot_shape], with the new tokens if they are `written`, and its table."""
+        """Return a cache, [num_pages, page_size, *slot_shape], and its table. It has the new tokens if `written`."""
         params, sizes, rng = self.params, self.sizes, self.rng
         cache = np.full((sizes["num_pages"], params.page_size, *slot_shape), np.nan, params.cache_dtype)
         tables = rng.choice(np.array([-1, _JUNK], np.int32), (sizes["seqs"], sizes["pages_per_seq"]))
@@ -84,7 +84,7 @@ def ragged_batch(
     rng: np.random.Generator,
     sizes: Mapping[str, int] | None = None,
 ) -> dict[str, Any]:
-    """The arguments for these lengths. Unused slots hold NaN, and unused entries of index arrays hold junk.
+    """Return arguments of `ragged_paged_attention` for sequences with these `q_lens` and `kv_lens`.
 
     `sizes` pads the batch to more `tokens`, `seqs`, `pages_per_seq` or `num_pages` than it needs.
     """
@@ -111,7 +111,7 @@ def readonly_batch(
     rng: np.random.Generator,
     sizes: Mapping[str, int] | None = None,
 ) -> dict[str, Any]:
-    """As `ragged_batch`, for `ragged_paged_attention_readonly`."""
+    """Return arguments of `ragged_paged_attention_readonly`, as `ragged_batch` does."""
     batch = _BatchBuilder.of(params, q_lens, kv_lens, rng, sizes)
     cache, page_indices = batch.cache((2, params.kv_heads, params.head_dim), written=True)
     return {
@@ -129,7 +129,7 @@ def readonly_batch(
 def paged_batch(
     params: PagedParams, kv_lens: Sequence[int], rng: np.random.Generator, sizes: Mapping[str, int] | None = None
 ) -> dict[str, Any]:
-    """As `ragged_batch`, for `paged_attention`. The sequences that pad it have length 0."""
+    """Return arguments of `paged_attention`, as `ragged_batch` does. Padding sequences have length 0."""
     rows = (sizes or {}).get("seqs", len(kv_lens))
     batch = _BatchBuilder.of(params, [1] * len(kv_lens), kv_lens, rng, {**(sizes or {}), "tokens": rows})
     cache, block_tables = batch.cache((2, params.kv_heads, params.head_dim), written=True)
@@ -153,7 +153,7 @@ def batch_for(
     rng: np.random.Generator,
     sizes: Mapping[str, int] | None = None,
 ) -> dict[str, Any]:
-    """For whichever op has these params. The classic op takes one query for each sequence."""
+    """Return arguments of whichever op takes these `params`. `paged_attention` ignores `q_lens`."""
     if isinstance(params, PagedParams):
         return paged_batch(params, kv_lens, rng, sizes)
     if isinstance(params, RaggedParams):
@@ -178,8 +178,8 @@ def paged_example(params: PagedParams, sizes: Mapping[str, int], rng: np.random.
 def _random_lengths(
     params: AttentionParams, sizes: Mapping[str, int], rng: np.random.Generator
 ) -> tuple[list[int], list[int]]:
-    """Decodes and then prefills. Half of the time they fill `tokens` and `seqs`; the first may fill its table."""
-    pages_left = sizes.get("num_pages", _FREE_PAGES)
+    """Draw decodes and then prefills. Half of the time they fill `tokens` and `seqs`; the first may fill its table."""
+    pages_left = sizes.get("num_pages", _DEFAULT_PAGES)
     tokens_left, live = sizes["tokens"], min(sizes["tokens"], sizes["seqs"], pages_left)
     if live and rng.random() < 0.5:
         live = int(rng.integers(1, live + 1))
@@ -188,12 +188,13 @@ def _random_lengths(
     q_lens, kv_lens = [], []
     for seq in range(live):
         later = live - seq - 1
-        room = min(sizes["pages_per_seq"], pages_left - later) * params.page_size
-        share = 1 if seq < decodes else int(rng.integers(1, (tokens_left - later) * 2 // (later + 2) + 2))
-        q_len = min(share if later else tokens_left, tokens_left - later, room, _LONGEST_PREFILL)
-        longest = seq == 0 and q_len <= _FEW_QUERIES
-        past = min(room, (pages_left - later + 1) // 2 * params.page_size) if longest else rng.integers(_USUAL_PAST)
-        kv_len = min(q_len + int(past), room)
+        max_kv_len = min(sizes["pages_per_seq"], pages_left - later) * params.page_size
+        drawn = 1 if seq < decodes else int(rng.integers(1, (tokens_left - later) * 2 // (later + 2) + 2))
+        q_len = min(drawn if later else tokens_left, tokens_left - later, max_kv_len, _MAX_PREFILL)
+        is_long = seq == 0 and q_len <= _FEW_QUERIES
+        half_of_cache = (pages_left - later + 1) // 2 * params.page_size
+        past = min(max_kv_len, half_of_cache) if is_long else rng.integers(_USUAL_CONTEXT)
+        kv_len = min(q_len + int(past), max_kv_len)
         tokens_left, pages_left = tokens_left - q_len, pages_left - math.ceil(kv_len / params.page_size)
         q_lens.append(q_len)
         kv_lens.append(kv_len)

@@ -1,4 +1,4 @@
-"""Batches for timing any of the three ops: on a device, and shaped as a server passes them."""
+"""Batches for timing the three attention ops: on a device, and shaped as a server passes them."""
 
 import itertools
 import math
@@ -31,7 +31,7 @@ class Workload(NamedTuple):
         return sum(min(kv, q + (window or kv) - 1) for q, kv in zip(self.q_lens, self.kv_lens, strict=True))
 
     def scores(self, window: int | None) -> int:
-        """Query-key pairs that are not masked."""
+        """Count the query-key pairs that the causal mask and `window` leave."""
         pairs = zip(self.q_lens, self.kv_lens, strict=True)
         return sum(min(seen, window or seen) for q, kv in pairs for seen in range(kv - q + 1, kv + 1))
 
@@ -41,7 +41,7 @@ def decodes(count: int, kv_len: int) -> Workload:
 
 
 class PagedCache:
-    """One op's cache, full of random values, and batches whose pages lie all over it."""
+    """One op's cache, full of random values, and batches whose pages are scattered over it."""
 
     def __init__(self, params: AttentionParams, signature: Signature, device: str = "cuda") -> None:
         self._params, self._device = params, device
@@ -54,7 +54,7 @@ class PagedCache:
             self.arrays["kv_cache"][..., params.head_dim :] = 0
 
     def argument_sets(self, workload: Workload, bucket: Mapping[str, int]) -> list[Arguments]:
-        """Enough, on pages of their own, that none is in L2 when its turn comes again. Tables fill the bucket."""
+        """Return enough copies of `workload`, on separate pages, to defeat the L2 cache. Tables fill `bucket`."""
         (q_lens, kv_lens), page_size = workload, self._params.page_size
         live, tokens, most_tokens = len(q_lens), sum(q_lens), bucket_tokens(bucket)
         if tokens < min(LARGEST_GRAPH, most_tokens):
@@ -70,7 +70,7 @@ class PagedCache:
             "distribution": self._padded([leading, leading, live], 3),
             "num_seqs": self._padded([live], 1),
             "attention_sink": torch.randn(self._params.q_heads, device=self._device),
-            # They cost the same whatever they are, and these let a kernel without ALiBi be compared.
+            # Any slopes cost the same, and zeros allow comparing with a kernel that has no ALiBi.
             "alibi_slopes": torch.zeros(self._params.q_heads, device=self._device),
         }
         tables = (
@@ -80,7 +80,7 @@ class PagedCache:
         return [self._complete(shared | {"block_tables": table}, tokens) for table in tables]
 
     def _complete(self, given: Arguments, tokens: int) -> Arguments:
-        """In the op's names and dtypes, with fresh queries, keys and values."""
+        """Convert `given` to the op's names and dtypes, and add fresh queries, keys and values."""
         return {
             name: given[known].view(getattr(torch, array.dtype))
             if (known := RAGGED_NAMES.get(name, name)) in given
@@ -89,7 +89,7 @@ class PagedCache:
         }
 
     def _page_ids(self, count: int, pages: int) -> torch.Tensor:
-        """[up to count, pages]. A batch that is larger than the cache uses some pages twice."""
+        """Return [up to count, pages] ids. A batch that is larger than the cache uses some pages twice."""
         count = max(min(count, self._pages // pages), 1)
         ids = torch.randperm(max(self._pages, pages), dtype=torch.int32, device=self._device) % self._pages
         return ids[: count * pages].view(count, pages)

@@ -6,7 +6,7 @@ from triton.experimental import gluon
 
 from nojit_kernels.attention.triton.merge import Partials
 from nojit_kernels.attention.triton.tiles import Cache, Pages, Queries, Results
-from nojit_kernels.common.triton.launch import whole_vectors
+from nojit_kernels.common.triton.launch import aligned_stride
 
 
 @triton.jit
@@ -45,13 +45,13 @@ def attend(
     config: tl.constexpr,
 ) -> None:
     score_scale = config.softmax_scale * k_scale * tl.where(q_scale > 0, q_scale, 1.0)
-    queries = Queries(query_start, whole_vectors(query_stride, query_start), q_scale, score_scale, slopes)
+    queries = Queries(query_start, aligned_stride(query_stride, query_start), q_scale, score_scale, slopes)
     key_pages = Pages(keys, _elements(key_page, config), _elements(key_slot, config), _elements(key_head, config))
     value_pages = Pages(
         vals + value_offset, _elements(value_page, config), _elements(value_slot, config), _elements(value_head, config)
     )
     cache = Cache(key_pages, value_pages, num_pages, tables, table_stride)
-    loop(work, queries, cache, Results(out, whole_vectors(out_stride, out), v_scale, lse, sink), partials, config)
+    loop(work, queries, cache, Results(out, aligned_stride(out_stride, out), v_scale, lse, sink), partials, config)
 
 
 _VARYING = [

@@ -7,7 +7,7 @@ from nojit_kernels.attention.triton.batch import LengthArrays, find_sequences, r
 from nojit_kernels.attention.triton.plan import PLANNERS, plan
 from nojit_kernels.attention.triton.quantize import quantize
 from nojit_kernels.attention.triton.queues import Room
-from nojit_kernels.common.triton.launch import admit_next, await_previous, whole_vectors
+from nojit_kernels.common.triton.launch import admit_next, aligned_stride, await_previous
 
 _BLANK_BLOCK = tl.constexpr(1024)
 
@@ -112,11 +112,11 @@ def prepare(
             position = kv_len - q_len + token - start
             entry = block_tables + seq.to(tl.int64) * table_stride + position // config.page_size
             page = tl.load(entry, owned & (position >= 0), other=-1)
-            key_rows = keys + token * whole_vectors(key_stride, keys)
-            value_rows = values + token * whole_vectors(value_stride, values)
+            key_rows = keys + token * aligned_stride(key_stride, keys)
+            value_rows = values + token * aligned_stride(value_stride, values)
             writes = (page >= 0) & (page < num_pages)
             _write_tokens(kv_cache, page, position, key_rows, value_rows, exists, writes, k_scale, v_scale, config)
         blank = exists & ~owned
-        _blank_rows(out + token * whole_vectors(out_stride, out), blank, config.q_heads * config.head_dim, 0.0)
+        _blank_rows(out + token * aligned_stride(out_stride, out), blank, config.q_heads * config.head_dim, 0.0)
         if lse is not None:
             _blank_rows(lse + token.to(tl.int64) * config.q_heads, blank, config.q_heads, -float("inf"))

@@ -1,4 +1,4 @@
-"""How the kernels are cut up. A config is all that a kernel is compiled for. The figures were tuned on an H100."""
+"""The kernels' compile-time configs. The numbers were tuned on an H100."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -9,10 +9,10 @@ from nojit_aot import ITEMSIZES, Gpu
 from nojit_kernels.candidates import ranks
 from nojit_kernels.candidates.params import CandidateParams
 
-# The blocks of a group. A thread compacts one group's worth of ranks at a time.
+# Blocks in a group. A thread compacts this many ranks at a time.
 GROUP = 8
-# A program scores its own row up to a width that grows with the rows, since more of them fill more of the GPU.
-LEAST_FUSED_WIDTH, FUSED_WIDTH_PER_ROW, MOST_FUSED_WIDTH = 8192, 256, 131072
+# Scoring and choosing are fused up to a width that grows with the rows, since more rows fill more of the GPU.
+MIN_FUSED_WIDTH, FUSED_WIDTH_PER_ROW, MAX_FUSED_WIDTH = 8192, 256, 131072
 SCORE_PROGRAMS_PER_MULTIPROCESSOR = 16
 MASK_PROGRAMS_PER_MULTIPROCESSOR = 8
 
@@ -22,7 +22,7 @@ _SEARCH_COST_BLOCKS = 12288
 
 @dataclass(frozen=True)
 class Config:
-    """Also has the attributes of its `params`."""
+    """A kernel's constants. It also has the attributes of its `params`."""
 
     params: CandidateParams
     starts_early: bool
@@ -47,7 +47,7 @@ class Config:
 class SelectConfig(Config):
     # Whether a row can be long enough to choose among groups first.
     grouped: bool
-    # Of a rank, for each pass of the search. There is a bin or more for each thread.
+    # Bits for each radix pass. Each thread has at least one bin.
     digit_bits: int
 
     @property
@@ -71,12 +71,12 @@ class SelectConfig(Config):
         return 1 << self.digit_bits
 
     @property
-    def idle_bits(self) -> int:
-        return 32 - ranks.telling_bits(self.params.dtype)
+    def unused_bits(self) -> int:
+        return 32 - ranks.significant_bits(self.params.dtype)
 
     @property
-    def most_ungrouped_blocks(self) -> int:
-        return _most_ungrouped_blocks(self.params)
+    def max_ungrouped_blocks(self) -> int:
+        return _max_ungrouped_blocks(self.params)
 
 
 @dataclass(frozen=True)
@@ -87,7 +87,7 @@ class MaskConfig(Config):
 
     @property
     def segment_columns(self) -> int:
-        """The most that a program owns. Each reads all of its row's candidates, so this grows with their number."""
+        """The most columns for one program. Each reads all its row's candidates, so this grows with their number."""
         return min(max(4 * int(next_power_of_2(self.params.topk_blocks)), 8192), 65536)
 
     @property
@@ -96,19 +96,19 @@ class MaskConfig(Config):
         return 2 * self.segment_columns // 32
 
 
-def _most_ungrouped_blocks(params: CandidateParams) -> int:
+def _max_ungrouped_blocks(params: CandidateParams) -> int:
     return min(GROUP * params.topk_blocks * 5 // 4 + _SEARCH_COST_BLOCKS, 2**31 - 1)
 
 
 def _select_config(params: CandidateParams, gpu: Gpu, width: int, warps: int | None) -> SelectConfig:
     blocks = cdiv(width, params.block_size)
     warps = warps or min(max(next_power_of_2(blocks) // (32 * GROUP), 8), 32)
-    grouped, digit_bits = blocks > _most_ungrouped_blocks(params), 11 if blocks > 2048 else 8
+    grouped, digit_bits = blocks > _max_ungrouped_blocks(params), 11 if blocks > 2048 else 8
     return SelectConfig(params, gpu.arch.capability >= 90, warps, 1024 * warps, grouped, digit_bits)
 
 
 def fused_config(params: CandidateParams, gpu: Gpu) -> SelectConfig:
-    return _select_config(params, gpu, min(gpu.bucket["width"], MOST_FUSED_WIDTH), warps=8)
+    return _select_config(params, gpu, min(gpu.bucket["width"], MAX_FUSED_WIDTH), warps=8)
 
 
 def score_config(params: CandidateParams, gpu: Gpu) -> SelectConfig:
@@ -116,7 +116,7 @@ def score_config(params: CandidateParams, gpu: Gpu) -> SelectConfig:
 
 
 def choose_config(params: CandidateParams, gpu: Gpu) -> SelectConfig:
-    """As many warps as the blocks can keep busy: rows are few, so what counts is one row's latency."""
+    """Return a config with as many warps as the blocks keep busy: rows are few, so one row's latency counts."""
     return _select_config(params, gpu, gpu.bucket["width"], warps=None)
 
 

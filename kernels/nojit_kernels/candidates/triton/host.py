@@ -1,4 +1,4 @@
-"""The host sides. A launch whose grid comes out as 0 is skipped, which is how a plan picks by the call's sizes."""
+"""The host functions. A launch with a grid of 0 is skipped, which lets a launch plan branch on the call's sizes."""
 
 from typing import Any
 
@@ -20,14 +20,14 @@ def select_candidate_blocks(
     def select(programs: Size, config: SelectConfig, scores_first: bool) -> None:
         select_rows[(programs,)](*arguments, out, *out.stride(), scores_first, **_options(config))
 
-    fused_width = minimum(configs.LEAST_FUSED_WIDTH + rows * configs.FUSED_WIDTH_PER_ROW, configs.MOST_FUSED_WIDTH)
+    fused_width = minimum(configs.MIN_FUSED_WIDTH + rows * configs.FUSED_WIDTH_PER_ROW, configs.MAX_FUSED_WIDTH)
     select(rows * (width <= fused_width), configs.fused_config(params, gpu), scores_first=True)
-    if gpu.bucket["width"] > configs.LEAST_FUSED_WIDTH:
-        spread_rows = rows * (width > fused_width)
+    if gpu.bucket["width"] > configs.MIN_FUSED_WIDTH:
+        unfused_rows = rows * (width > fused_width)
         tiles = minimum(rows, scoring.threads) * cdiv(width, scoring.tile_blocks * params.block_size)
         programs = minimum(tiles, gpu.multiprocessors * configs.SCORE_PROGRAMS_PER_MULTIPROCESSOR)
-        score_rows[(cdiv(spread_rows, scoring.threads) * programs,)](*arguments, rows, programs, **_options(scoring))
-        select(spread_rows, configs.choose_config(params, gpu), scores_first=False)
+        score_rows[(cdiv(unfused_rows, scoring.threads) * programs,)](*arguments, rows, programs, **_options(scoring))
+        select(unfused_rows, configs.choose_config(params, gpu), scores_first=False)
 
 
 def apply_candidate_mask(
@@ -41,7 +41,7 @@ def apply_candidate_mask(
 
 
 def _row_arguments(logits: Any, row_ks: Any, row_ke: Any) -> tuple[Any, ...]:
-    """The fields of `Rows`. Without starts, the ends stand in for them and are not read as such."""
+    """Return the fields of `Rows`. Without starts, `row_ke` is passed in their place and is not read."""
     row_ks = row_ke if row_ks is None else row_ks
     return logits, row_ks, row_ke, *logits.stride(), row_ks.stride(0), row_ke.stride(0), logits.shape[1]
 
@@ -51,7 +51,7 @@ def _options(config: Config) -> dict[str, Any]:
 
 
 def _scratch(gpu: Gpu, config: SelectConfig, rows: Size, width: Size) -> Any:
-    """A `Workspace` for each row, as `workspace_of` finds it."""
+    """Allocate a `Workspace` for each row, in the layout of `workspace_of`."""
     blocks = cdiv(width, config.block_size * GROUP * GROUP) * (GROUP * GROUP)
     group_words = blocks // GROUP + config.padded_topk if config.grouped else 0
     return gpu.empty((rows, blocks + group_words), "uint32")

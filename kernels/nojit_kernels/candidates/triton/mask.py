@@ -1,4 +1,4 @@
-"""The kernel of `apply_candidate_mask`. A program marks what its segment of a row keeps, and overwrites the rest."""
+"""The kernel of `apply_candidate_mask`. A program marks the kept columns of its segment, and overwrites the rest."""
 
 import triton
 import triton.language as tl
@@ -53,7 +53,7 @@ def mask_rows(
 def _overwrite_packed(
     logits: tl.tensor, start: tl.tensor, end: tl.tensor, kept: tl.tensor, config: tl.constexpr
 ) -> None:
-    """Writing part of a 32-byte sector is slow, so one that is kept in part is read and written back whole."""
+    """Overwrite contiguous columns. Partial 32-byte sector writes are slow, so such sectors are rewritten whole."""
     sector: tl.constexpr = 2 * config.vector
     inner_start = tl.minimum(tl.cdiv(start, sector) * sector, end)
     inner_end = tl.maximum(end // sector * sector, inner_start)
@@ -83,13 +83,13 @@ def _overwrite_strided(
 
 @triton.jit
 def _ones(count: tl.tensor) -> tl.tensor:
-    """A word with its `count` lowest bits set. Any count is valid."""
+    """Return a word with its `count` lowest bits set. Any count is valid."""
     return tl.where(count < 32, (1 << tl.minimum(tl.maximum(count, 0), 31)) - 1, -1)
 
 
 @triton.jit
 def _columns(block: tl.tensor, bounds: Bounds, width: tl.tensor, config: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
-    """The range that each candidate keeps, which may be empty. One that starts past the width keeps the last column."""
+    """Return the columns that each candidate keeps, if any. One that starts past the width keeps the last column."""
     start = bounds.start + tl.minimum(tl.maximum(block, 0), tl.cdiv(width, config.block_size)) * config.block_size
     start = tl.minimum(start, width - 1)
     is_valid = (block >= 0) & (bounds.start < width)

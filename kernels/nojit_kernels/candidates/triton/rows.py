@@ -1,11 +1,11 @@
-"""Where a row's logits are, and which of them are live."""
+"""Locate a row's logits and its bounds."""
 
 from typing import NamedTuple
 
 import triton
 import triton.language as tl
 
-# These may have any value or alignment, and the JIT must not compile for the ones that it happens to see.
+# These may have any value or alignment, so the JIT must not specialize on them.
 ROW_ARGUMENTS = (
     "logits", "row_ks", "row_ke", "ids", "row_stride", "column_stride", "ks_stride", "ke_stride",
     "ids_row_stride", "ids_stride", "rows", "width",
@@ -47,6 +47,6 @@ def load_bounds(batch: Rows, row: tl.tensor, config: tl.constexpr) -> Bounds:
 
 @triton.jit
 def misalignment(pointer: tl.tensor, boundary_bytes: tl.constexpr) -> tl.tensor:
-    """The elements between the last boundary and the pointer."""
+    """Return the elements from the previous multiple of `boundary_bytes` to `pointer`."""
     itemsize: tl.constexpr = pointer.dtype.element_ty.primitive_bitwidth // 8
     return (pointer.to(tl.int64) & (boundary_bytes - 1)).to(tl.int32) // itemsize

@@ -1,4 +1,4 @@
-"""From logits to the ranks of blocks and of groups."""
+"""Turn logits into the ranks of blocks and of groups."""
 
 from typing import NamedTuple
 
@@ -34,7 +34,7 @@ def workspace_of(scratch: tl.tensor, row: tl.tensor, width: tl.tensor, config: t
 
 @triton.jit
 def _padded(blocks: tl.tensor) -> tl.tensor:
-    """Ranks are read a group's worth at a time, those of groups too."""
+    """Round up to whole groups of groups, since both block ranks and group ranks are read `GROUP` at a time."""
     return tl.cdiv(blocks, GROUP * GROUP) * (GROUP * GROUP)
 
 
@@ -70,9 +70,9 @@ def _store_ranks(
 
 @triton.jit
 def _packed_scores(logits: tl.tensor, live: tl.tensor, config: tl.constexpr) -> tl.tensor:
-    """Reads aligned vectors, whatever the row's alignment. Each holds a live column, so it is mapped memory.
+    """Return block maxima, using aligned vector loads. Each vector holds a live column, so it is mapped memory.
 
-    A block that starts `shift` elements into a vector lacks as many from the next block's first vector.
+    A block that starts `shift` elements into a vector takes its last `shift` from the next block's first vector.
     """
     shift = misalignment(logits, 16)
     vectors = tl.multiple_of(logits - shift, 16)
@@ -95,7 +95,7 @@ def _packed_scores(logits: tl.tensor, live: tl.tensor, config: tl.constexpr) -> 
 def _score_strided(
     logits: tl.tensor, stride: tl.tensor, bounds: Bounds, first_block: tl.tensor, work: Workspace, config: tl.constexpr
 ) -> None:
-    """In parts, since an address for each element of a whole tile would take more registers than all the rest."""
+    """Score a tile in parts, since an address for each of its elements would take too many registers."""
     within = tl.arange(0, config.padded_block)[None, :]
     for part in range(config.tile_blocks // config.part_blocks):
         first = first_block + part * config.part_blocks

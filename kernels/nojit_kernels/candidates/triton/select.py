@@ -25,9 +25,9 @@ def score_rows(
     programs: tl.int32,
     config: tl.constexpr,
 ) -> None:
-    """A set of rows, one for each thread, has `programs` programs. They share its live tiles evenly."""
+    """Rank all blocks. Each `config.threads` rows have `programs` programs, which share their tiles evenly."""
     if config.starts_early:
-        # Not `await_inputs`: started early, the next kernel's programs crowd onto the first multiprocessors to empty.
+        # Not `await_inputs`: launched early, the next kernel's programs would crowd onto the first idle SMs.
         gdc_wait()
     batch = Rows(logits, row_ks, row_ke, row_stride, column_stride, ks_stride, ke_stride, width)
     first_row = tl.program_id(0) // programs * config.threads
@@ -59,7 +59,7 @@ def select_rows(
     scores_first: tl.constexpr,
     config: tl.constexpr,
 ) -> None:
-    """One program for each row."""
+    """Choose one row's blocks in each program, after ranking them if `scores_first`."""
     words = allocate_words(config)
     await_inputs(config)
     batch = Rows(logits, row_ks, row_ke, row_stride, column_stride, ks_stride, ke_stride, width)

@@ -1,4 +1,4 @@
-"""What the kernels' entries share."""
+"""Helpers for kernel entry points: constants, programmatic dependent launch (PDL) and alignment hints."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -10,7 +10,7 @@ from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
 @dataclass(frozen=True)
 class Constants:
-    """Passes an object as one `tl.constexpr`, whose attributes Triton then also takes as such."""
+    """Wraps an object as one `tl.constexpr`, whose attributes are `tl.constexpr` too."""
 
     source: Any
 
@@ -22,27 +22,27 @@ class Constants:
 
 @triton.jit
 def await_inputs(config: tl.constexpr) -> None:
-    """Let the next kernel take its place on the GPU, and wait for the one before. No memory is touched sooner."""
+    """Let the next kernel launch, and wait for the previous one. Call this before touching global memory."""
     admit_next(config)
     await_previous(config)
 
 
 @triton.jit
 def await_previous(config: tl.constexpr) -> None:
-    """Only wait for the kernel before."""
+    """Wait for the previous kernel, if `config` enables PDL."""
     if config.starts_early:
         gdc_wait()
 
 
 @triton.jit
 def admit_next(config: tl.constexpr) -> None:
-    """Only let the next kernel start."""
+    """Let the next kernel launch, if `config` enables PDL."""
     if config.starts_early:
         gdc_launch_dependents()
 
 
 @triton.jit
-def whole_vectors(stride: tl.tensor, pointer: tl.tensor) -> tl.tensor:
-    """The same stride, which the compiler now knows to be a multiple of 16 bytes, as the loader has checked."""
+def aligned_stride(stride: tl.tensor, pointer: tl.tensor) -> tl.tensor:
+    """Return `stride` as a provable multiple of 16 bytes of `pointer`'s elements. The loader has checked that it is."""
     elements: tl.constexpr = 128 // pointer.dtype.element_ty.primitive_bitwidth
     return (stride // elements).to(tl.int64) * elements

@@ -20,7 +20,7 @@ def _predicated(instruction: str) -> str:
 
 @triton.jit
 def allocate(words: tl.constexpr) -> tl.tensor:
-    """Call this at the top of a kernel. The words hold anything at first."""
+    """Allocate `words` uninitialized int32s. Call this at the top of a kernel."""
     return tl.inline_asm_elementwise(_declaration(words), "=r", [], tl.int32, is_pure=False, pack=1)
 
 
@@ -43,7 +43,7 @@ def write(array: tl.tensor, index: tl.tensor, value: tl.tensor, mask: tl.tensor)
 
 @triton.jit
 def increment(array: tl.tensor, index: tl.tensor, mask: tl.tensor) -> None:
-    # With a literal 1, the lanes that meet at one word are counted at once instead of by turns.
+    # With a literal 1, lanes that hit the same word are added at once instead of serially.
     _update("red.shared.add.u32 [$1], 1", array, index, 1, mask)
 
 

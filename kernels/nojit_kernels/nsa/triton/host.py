@@ -1,4 +1,4 @@
-"""The host side of `nsa_block_mask`."""
+"""The host function of `nsa_block_mask`."""
 
 from dataclasses import dataclass
 from typing import Any

@@ -13,8 +13,8 @@ MAX_SPAN_CELLS = _BITMAP_WORDS.value * 32
 VECTOR_CELLS = tl.constexpr(16)
 
 
-class Lists(NamedTuple):
-    """The strides are by batch entry, token, head and slot."""
+class BlockLists(NamedTuple):
+    """The ids and counts. The strides are by batch entry, token, head and slot."""
 
     ids: tl.tensor
     id_strides: tuple[tl.tensor, ...]
@@ -22,7 +22,7 @@ class Lists(NamedTuple):
     count_strides: tuple[tl.tensor, ...]
 
 
-# All but `out` may have any value or alignment, and the JIT must not compile for the ones that it happens to see.
+# All except `out` may have any value or alignment, so the JIT must not specialize on them.
 @triton.jit(do_not_specialize=[0, 1, *range(3, 14)])
 def block_mask(
     ids: tl.tensor,
@@ -41,10 +41,10 @@ def block_mask(
     span_cells: tl.int32,
     config: tl.constexpr,
 ) -> None:
-    """A row is one head of one token, and a batch entry has `entry_rows` of them."""
+    """Write `span_cells` of the mask's `cells`. A row is one head of one token; a batch entry has `entry_rows`."""
     bitmap = shared.allocate(_BITMAP_WORDS)
     shared.clear(bitmap, _BITMAP_WORDS)
-    lists = Lists(ids, (id_batch, id_token, id_head, id_slot), counts, (count_batch, count_token, count_head))
+    lists = BlockLists(ids, (id_batch, id_token, id_head, id_slot), counts, (count_batch, count_token, count_head))
     first_cell = tl.program_id(0).to(tl.int64) * span_cells
     length = tl.minimum(cells - first_cell, span_cells).to(tl.int32)
     first_row = first_cell // blocks
@@ -66,9 +66,9 @@ def block_mask(
 
 @triton.jit
 def _load_blocks(
-    lists: Lists, entry: tl.tensor, first_row: tl.tensor, rows: tl.tensor, blocks: tl.tensor, config: tl.constexpr
+    lists: BlockLists, entry: tl.tensor, first_row: tl.tensor, rows: tl.tensor, blocks: tl.tensor, config: tl.constexpr
 ) -> tl.tensor:
-    """[tile_rows, padded_selected]: the ids that count, and negative numbers for the rest."""
+    """Return [tile_rows, padded_selected] block ids, with -1 for those that are ignored."""
     offset, slot = tl.arange(0, config.tile_rows)[:, None], tl.arange(0, config.padded_selected)[None, :]
     row = (first_row + offset).to(tl.uint32)
     token, head = (row // config.heads).to(tl.int32), (row % config.heads).to(tl.int32)
@@ -91,7 +91,7 @@ def _write_span(out: tl.tensor, length: tl.tensor, bitmap: tl.tensor, config: tl
     for first in range(0, vectors, config.threads):
         vector = first + tl.arange(0, config.threads)
         bits = shared.read(bitmap, vector >> 1) >> (vector & 1) * 16
-        # The product has a copy of the four bits at every seventh place, which puts bit i at the foot of byte i.
+        # The product repeats the four bits every seven places, which makes bit i the lowest bit of byte i.
         spread = ((bits[:, None] >> quarter * 4) & 15) * 0x204081 & 0x01010101
         tl.store(words + vector[:, None] * 4 + quarter, spread, (vector < vectors)[:, None])
     if length % VECTOR_CELLS != 0:

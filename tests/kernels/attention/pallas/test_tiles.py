@@ -104,7 +104,7 @@ def test_each_length_has_exactly_one_tile(target):
         edges = [edge for tile in tiles if tile.contexts for edge in (tile.contexts[0], tile.contexts[-1])]
         for kv_len in {0, 2**30 - 1, *edges}:
             serving = [tile for tile in tiles if not tile.contexts or kv_len in tile.contexts]
-            lengths = [length for tile in serving for length in range(tile.shortest, tile.longest + 1)]
+            lengths = [length for tile in serving for length in range(tile.min_q_len, tile.max_q_len + 1)]
             assert lengths == [*range(1, tokens + 1)]
         assert all(tile.slots >= 2 and tile.queries >= 1 for tile in tiles)
 
