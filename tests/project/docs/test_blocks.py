@@ -4,6 +4,7 @@ import contextlib
 import functools
 import json
 import re
+import runpy
 import shutil
 import types
 from pathlib import Path
@@ -22,6 +23,8 @@ from nojit_aot.errors import ManifestError
 from nojit_aot.manifest import parse_manifest, read_manifest
 from nojit_aot.verify import parity
 from support.bundles import OP_NAME, build_bundle, write_spec
+from support.fake_gpu import on_gpu
+from support.fake_triton import FakeTriton
 from support.pages import PAGES, ROOT, blocks, commands, run_nojit
 
 pytestmark = pytest.mark.xdist_group("docs")
@@ -227,6 +230,21 @@ def test_a_model_from_the_hub(page, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     run(page, {})
     assert "The capital of France is Paris" in capsys.readouterr().out
+
+
+@reads("docs/recording.md")
+def test_an_edited_recording_is_served(page, tmp_path, monkeypatch):
+    """Over the fake driver. tests/aot/recording runs the page's commands."""
+    (text,) = blocks("docs/recording-format.md", "toml")
+    (edit,) = re.findall(r"`(WIDTH = .*?)`", (ROOT / "docs/recording-format.md").read_text())
+    (tmp_path / "program.toml").write_text(text.replace("WIDTH = 512", edit))
+    run_nojit(tmp_path, {}, ["build", "program.toml"])
+    monkeypatch.chdir(tmp_path)
+    gpu, empty_like = FakeTriton().install(monkeypatch), torch.empty_like
+    monkeypatch.setattr(torch, "empty_like", lambda tensor: on_gpu(empty_like(tensor)))
+    program = runpy.run_path(ROOT / "examples/triton_program.py")
+    left = run(page, {"rms_norm": program["rms_norm"], "x": on_gpu(torch.zeros(640, 1024))})
+    assert (left.counts["hits"], len(gpu.launches), gpu.jit_launches) == (1, 1, [])
 
 
 def test_every_page_with_python_is_run():

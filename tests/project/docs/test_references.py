@@ -1,5 +1,6 @@
 """All that a page points to exists: pages, headings, files, make's goals, commands and options."""
 
+import itertools
 import re
 import tomllib
 from pathlib import Path
@@ -51,7 +52,8 @@ def test_commands_and_their_options(page):
         while isinstance(command, click.Group) and words and not words[0].startswith("-"):
             command = command.get_command(None, words.pop(0))
         known = {"--help", *(name for parameter in command.params for name in parameter.opts)}
-        assert {word for word in words if word.startswith("--")} <= known
+        own = itertools.takewhile("--".__ne__, words)  # another program's command line may follow
+        assert {word for word in own if word.startswith("--")} <= known
 
 
 def test_blocks_parse(page):
