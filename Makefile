@@ -15,7 +15,8 @@ NEWEST_TEST := $(NEWEST) pytest $(PYTEST_OPTIONS)
 
 MANIFESTS ?= shapes/llama3-8b.toml
 BUNDLE ?= artifacts
-ALL_TARGETS := cuda:sm80 cuda:sm89 cuda:sm90 cuda:sm100 cuda:sm120 tpu:v4 tpu:v5e tpu:v5p tpu:v6e tpu:7x cpu
+ALL_TARGETS := cuda:sm80 cuda:sm86 cuda:sm89 cuda:sm90 cuda:sm100 cuda:sm103 cuda:sm120 cuda:sm121 \
+	tpu:v4 tpu:v5e tpu:v5p tpu:v6e tpu:7x cpu
 
 .PHONY: artifacts artifacts-all bench check-newest check-tpu test test-gpu lint
 
@@ -58,11 +59,15 @@ check-newest:
 	$(NEWEST_VERSIONS)
 	$(NEWEST_TEST) tests/project/examples
 	$(NEWEST) nojit_aot build shapes/llama3-8b.toml shapes/llama3-8b-vllm.toml --target cuda:sm90 --out build/newest
-# The loader with torch, JAX and transformers; the builder with Dask and fsspec. One test names the pinned ptxas.
+# The loader with torch, JAX and transformers; the builder with Dask and fsspec.
 	$(NEWEST_INSTALL) --editable ".[dev]"
 	$(NEWEST_VERSIONS)
-	$(NEWEST_TEST) tests/loader tests/aot/backends/xla tests/aot/workers/test_cluster.py \
-		tests/aot/build/test_remote_cache.py tests/aot/test_redaction.py -k 'not cannot_run_the_cubins'
+	$(NEWEST_TEST) tests/loader --ignore tests/loader/triton tests/aot/backends/xla tests/aot/workers/test_cluster.py \
+		tests/aot/build/test_remote_cache.py tests/aot/test_redaction.py
+# Recorded kernels under the Triton that vLLM pins, and under the newest.
+	for triton in 'triton==3.8.*' triton; do \
+		$(NEWEST_INSTALL) "$$triton" && $(NEWEST_TEST) tests/loader/triton tests/aot/recording || exit; \
+	done
 
 lint: $(VENV)/installed-dev
 	$(BIN)/ruff check .

@@ -28,7 +28,7 @@ def gpu_target():
     from nojit.cuda import driver
 
     major, minor = driver.device(0).capability
-    return "cuda:sm80" if major == 8 and minor < 9 else f"cuda:sm{major}{minor}"
+    return "cuda:sm86" if (major, minor) == (8, 7) else f"cuda:sm{major}{minor}"
 
 
 def rewrite_index(folder, index):

@@ -107,7 +107,7 @@ def mixed_kernel(
     flag,
     wide,
     half: tl.float16,
-    small: tl.int8,
+    small: tl.int16,
     FUNCTION: tl.constexpr,
     SIGN: tl.constexpr,
     KIND: tl.constexpr,

@@ -14,6 +14,7 @@ from nojit_aot.authoring.step_logs import read_steps
 from nojit_aot.authoring.targets import CUDA_ARCHS, Target
 from nojit_aot.cli.build import display
 from nojit_aot.cli.cache import cache_option
+from nojit_aot.cli.numbers import NumberRange
 from nojit_aot.errors import TuningError
 from nojit_aot.spec.tunings import spell
 from nojit_aot.tuning import search
@@ -26,7 +27,7 @@ _MAX_REASON_CHARS = 300
 @click.command()
 @click.argument("manifests", metavar="MANIFEST_OR_DIR...", nargs=-1, required=True, type=click.Path(path_type=Path))
 @click.option("--traffic", metavar="LOG", type=click.Path(dir_okay=False, path_type=Path), help="Time its steps.")
-@click.option("--budget", metavar="SECONDS", type=click.FloatRange(0, 1e6), help="Stop then; a later run resumes.")
+@click.option("--budget", metavar="SECONDS", type=NumberRange(0, 1e6), help="Stop then; a later run resumes.")
 @click.option("--jobs", type=click.IntRange(1), help="Compiles to run at once.  [default: one for each core]")
 @cache_option
 def tune(

@@ -20,9 +20,7 @@ def numeric_options(command=main, name="nojit"):
             isinstance(option.type, click.types.IntParamType | click.types.FloatParamType)
             or option.metavar == "[AXIS=]N"
         ):
-            label = f"{name} {option.opts[0]}"
-            takes_nan = pytest.mark.xfail(label == "tune --budget", reason="it is no NumberRange", strict=True)
-            yield pytest.param(option, id=label, marks=takes_nan)
+            yield pytest.param(option, id=f"{name} {option.opts[0]}")
 
 
 @pytest.mark.parametrize("option", list(numeric_options()))

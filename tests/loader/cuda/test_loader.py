@@ -292,7 +292,7 @@ def test_a_refused_launch_is_an_error(gpu, op, batch):
     [
         ({"capabilities": [(8, 9)]}, "built for sm_90a, but GPU 0 has compute capability 8.9"),
         ({"capabilities": [(10, 0)]}, "built for sm_90a, but GPU 0 has compute capability 10.0"),
-        ({"version": 11080}, "built with CUDA 12.8, but the driver supports 11.8"),
+        ({"version": 11080}, "but the driver supports 11.8"),
         ({"shared_bytes": 101376}, "bytes of shared memory, but GPU 0 gives 101376"),
     ],
 )

@@ -61,7 +61,7 @@ def test_the_driver_gets_each_argument_in_the_size_that_the_cubin_takes(gpu, str
     (launch,) = gpu.launches
     _, stride, address, count, flag, wide, half, small, *hidden = launch.parameters
     assert (stride, address, count) == (struct.pack("i", 2), struct.pack("P", out.data_ptr()), struct.pack("i", 17))
-    assert (flag, wide, half, small) == (b"\1", struct.pack("q", 5 << 32), struct.pack("e", 0.5), struct.pack("b", -3))
+    assert (flag, wide, half, small) == (b"\1", struct.pack("q", 5 << 32), struct.pack("e", 0.5), struct.pack("h", -3))
     assert (hidden, launch.stream, launch.threads) == ([bytes(8)] * 2, 0x77, 128)
 
 
