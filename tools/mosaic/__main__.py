@@ -8,7 +8,7 @@ import jax
 
 from nojit.format.index import Variant
 from nojit_aot.backends.xla.compile import export_variant
-from nojit_aot.backends.xla.devices import keep_to_the_host
+from nojit_aot.backends.xla.devices import use_only_the_cpu
 from nojit_aot.spec import OpSpec
 from tools.mosaic import faulty
 from tools.mosaic.cases import cases
@@ -43,7 +43,7 @@ def refuses_faulty_kernels(old_python: Path) -> bool:
 @click.option("--jobs", type=click.IntRange(1), default=2, show_default=True)
 def main(old_python: Path, jobs: int) -> None:
     """Check every Pallas kernel against Mosaic's layout passes and the tiling rules."""
-    keep_to_the_host()
+    use_only_the_cpu()
     old_python = old_python.absolute()
     if not refuses_faulty_kernels(old_python):
         sys.exit(1)

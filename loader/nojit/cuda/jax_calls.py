@@ -26,7 +26,7 @@ class JaxCaller:
     def __init__(self, op: PlannedOp) -> None:
         self._op, self._device, self._options, self._signature = op, op.device, op.options, op.signature
         self._inputs = [array.name for array in op.signature.inputs]
-        self._donated, self._wide = convention.donated(op.signature), convention.is_wide(op.signature)
+        self._donated, self._needs_x64 = convention.donated(op.signature), convention.needs_x64(op.signature)
         self._placements: set[Any] = set()
         # The usual call passes the arrays alone, by position, and needs no matching of names.
         self._usual_count = len(self._inputs) if op.signature.arrays[: len(self._inputs)] == op.signature.inputs else -1
@@ -45,7 +45,7 @@ class JaxCaller:
             self._check_arrays(arrays, named)
             if self._options.check and self._signature.rules:
                 arrays = self._with_values_checked(arrays, named)
-            if self._wide:
+            if self._needs_x64:
                 with convention.precision(self._signature):
                     results = self._jitted(scalars, *arrays)
             else:

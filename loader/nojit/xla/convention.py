@@ -24,13 +24,13 @@ def donated(signature: Signature) -> tuple[int, ...]:
     return tuple(at for at, array in enumerate(signature.inputs) if array.name in results)
 
 
-def is_wide(signature: Signature) -> bool:
+def needs_x64(signature: Signature) -> bool:
     """Tell whether the op needs JAX's 64-bit mode, without which such arrays are silently truncated."""
     return any(ITEMSIZES[array.dtype] == 8 for array in (*signature.inputs, *signature.results))
 
 
 def precision(signature: Signature) -> AbstractContextManager[Any]:
-    context: AbstractContextManager[Any] = jax.enable_x64(is_wide(signature))
+    context: AbstractContextManager[Any] = jax.enable_x64(needs_x64(signature))
     return context
 
 

@@ -24,7 +24,7 @@ from nojit.xla.padding import Fit, fit_call, scalar_arrays
 from nojit.xla.tensors import any_tensor, call_with_tensors
 
 # How many checked calls to cache. Each has other shapes or scalars.
-_REMEMBERED_CALLS = 4096
+_MAX_CACHED_CALLS = 4096
 
 
 @dataclass(frozen=True)
@@ -52,7 +52,7 @@ class XlaOp(LoadedOp):
         self.shardings = dict(zip((item.name for item in items), convention.shardings(items, devices), strict=True))
         self._names = [array.name for array in signature.arrays]
         self._donated = convention.donated(signature)
-        self._needs_x64 = convention.is_wide(signature)
+        self._needs_x64 = convention.needs_x64(signature)
         self._calls: dict[tuple[Any, ...], _Call] = {}
         self._executables: dict[Blob | None, jax.stages.Compiled] = {}
         self._loading = threading.Lock()
@@ -85,7 +85,7 @@ class XlaOp(LoadedOp):
                 given = name_arguments(self.signature, args, kwargs)
                 return call_with_tensors(self.signature, given, lambda arrays: self._dispatch((), arrays))
             call = self._prepare(self._name(args, kwargs))
-            if len(self._calls) >= _REMEMBERED_CALLS:
+            if len(self._calls) >= _MAX_CACHED_CALLS:
                 self._calls.clear()
             self._calls[key] = call
         named = dict(zip(self._names, args, strict=False), **kwargs)

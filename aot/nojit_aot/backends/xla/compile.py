@@ -13,7 +13,7 @@ from nojit.xla import convention
 from nojit.xla.fingerprint import take
 from nojit.xla.jax_private import cpu_custom_calls, dump_executable
 from nojit_aot.authoring.targets import Target
-from nojit_aot.backends.xla.devices import keep_to_the_host, require_libtpu, topology_arguments
+from nojit_aot.backends.xla.devices import require_libtpu, topology_arguments, use_only_the_cpu
 from nojit_aot.backends.xla.trace import argument_types, bucket_function, tracing_for
 from nojit_aot.errors import BuildError
 from nojit_aot.spec import OpSpec
@@ -31,7 +31,7 @@ def fingerprint(target: Target, lower_only: bool) -> dict[str, str]:
 
 def configure() -> None:
     """Set up JAX in this process for a reproducible build."""
-    keep_to_the_host()
+    use_only_the_cpu()
     # Locations would put the build's paths into the artifacts.
     jax.config.update("jax_traceback_in_locations_limit", 0)
     # An executable that JAX has read from its own cache cannot always be serialized again.

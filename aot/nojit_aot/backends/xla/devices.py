@@ -14,7 +14,7 @@ from nojit_aot.authoring.targets import Target
 from nojit_aot.errors import BuildError
 
 
-def keep_to_the_host() -> None:
+def use_only_the_cpu() -> None:
     """Keep this process from opening an accelerator. Call it before the first use of JAX."""
     jax.config.update("jax_platforms", "cpu")
     # Off a TPU host, libtpu would wait for the cloud's metadata server.
