@@ -48,6 +48,9 @@ def bind(signature: Signature, named: Mapping[str, Any]) -> dict[str, Any]:
     values = named_sizes(signature.inputs, named)
     for scalar in signature.scalars:
         values[scalar.name] = _scalar_value(scalar, named.get(scalar.name), values)
+    for name, multiple in signature.multiples.items() if signature.multiples else ():
+        if values.get(name, 0) % multiple:
+            raise ArgumentError(f"{name}: expected a multiple of {multiple}, found {values[name]}")
     for array in (*signature.inputs, *signature.outputs):
         if array.name in named:
             _check_array(array, named[array.name], values)

@@ -1,4 +1,4 @@
-"""What every loaded op has, whatever runs it: its parameters, its choice of bucket and its record of calls."""
+"""The base of every loaded op: its parameters, its choice of bucket and its counts of calls."""
 
 import abc
 import bisect
@@ -16,7 +16,7 @@ class LoadedOp(abc.ABC):
     """An op of a bundle, ready to call."""
 
     def __init__(self, name: str, entry: OpEntry) -> None:
-        from nojit.stats import CallStats  # late: by now a framework has paid for its imports
+        from nojit.stats import CallStats  # imported late: by now a framework has loaded the modules it needs
 
         self.name = name
         self.params: Mapping[str, Any] = MappingProxyType(entry.params)
@@ -31,7 +31,7 @@ class LoadedOp(abc.ABC):
 
     @abc.abstractmethod
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        """Run the artifact of the smallest bucket that fits. Several results come as a tuple."""
+        """Run the smallest bucket that fits the arguments. Several results are returned as a tuple."""
 
     @abc.abstractmethod
     def preload(self) -> None:
@@ -43,18 +43,21 @@ class LoadedOp(abc.ABC):
         return self
 
     def as_torch_op(self) -> Callable[..., Any]:
-        """The op as a `torch.library` custom op, for `torch.compile`. It returns only the results that it allocates."""
+        """Return the op as a custom op for `torch.compile`. That returns only the results that it allocates."""
         from nojit.torch_library import custom_op
 
         return custom_op(self)
 
     def bucket(self, **sizes: int) -> dict[str, int]:
-        """The smallest bucket that fits. An axis that is left out takes its smallest bound."""
+        """Return the bounds of the smallest bucket that fits `sizes`. An axis that is left out counts as 0.
+
+        Past the last bound of an open-ended axis, the size itself is returned.
+        """
         self.require(**sizes)
-        return {axis: self._fit(axis, sizes.get(axis, 0)) for axis in self.buckets}
+        return {axis: max(self._fit(axis, size := sizes.get(axis, 0)), size) for axis in self.buckets}
 
     def require(self, **sizes: int) -> None:
-        """Raise now the `NoBucketError` that a call of these sizes would raise later."""
+        """Raise now the `NoBucketError` that a call of these `sizes` would raise later."""
         known = {size for array in self.signature.inputs for size in array.shape if isinstance(size, str)}
         for axis, size in sizes.items():
             if axis not in known and axis not in self._axes:
@@ -65,7 +68,7 @@ class LoadedOp(abc.ABC):
                 self._fit(axis, size)
 
     def stats(self) -> dict[str, Any]:
-        """This op's part of `Bundle.stats`."""
+        """Return this op's part of `Bundle.stats`."""
         return self._stats.summary() | {"params": dict(self.params)}
 
     def __repr__(self) -> str:
@@ -87,5 +90,7 @@ class LoadedOp(abc.ABC):
             bounds = self.buckets[axis]
             if size <= bounds[-1]:
                 return bounds[bisect.bisect_left(bounds, size)]
+            if axis in self._entry.open_ended:
+                return bounds[-1]
             problem = f"{axis} = {size} is past the largest bucket, {bounds[-1]}; add {size} or more"
         raise NoBucketError(f"{self.name}: {problem} to {self._entry.origins[axis]} and build again")

@@ -6,7 +6,8 @@ import numpy as np
 import triton
 import triton.language as tl
 
-from nojit_aot import Array, Op, Scalar, Signature, cdiv
+from nojit_aot import Array, Op, Scalar, Signature, Sym, cdiv
+from support import row_sums
 
 
 @dataclasses.dataclass(frozen=True)
@@ -58,3 +59,10 @@ SCALE = Op(
     compare=lambda params, name, found, expected: None if np.array_equal(found, expected) else "differs",
     cuda=f"{__name__}:host",
 )
+
+
+def two_faced_row_sum(gpu, params, **arguments):
+    row_sums.host(gpu, row_sums.Params() if isinstance(gpu.multiprocessors, Sym) else params, **arguments)
+
+
+ROW_SUM = dataclasses.replace(row_sums.ROW_SUM, cuda=two_faced_row_sum)

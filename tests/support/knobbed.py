@@ -55,3 +55,14 @@ DOUBLE = Op(
     tuner=Tuner(knobs=f"{__name__}:knobs"),
 )
 UNTUNABLE = dataclasses.replace(DOUBLE, tuner=None)
+
+# The first does not compile.
+_CONFIGS = [triton.Config({"block": block}, num_warps=warps) for block, warps in ((3, 4), (8, 4), (16, 2), (8, 8))]
+_autotuned = triton.autotune(_CONFIGS, key=["rows"])(double)
+
+
+def autotuned_host(gpu, params, *, x, out):
+    _autotuned[lambda meta: (cdiv(x.shape[0], meta["block"]),)](x, out, x.shape[0], factor=2.0, idle=0)
+
+
+AUTOTUNED = dataclasses.replace(UNTUNABLE, cuda=f"{__name__}:autotuned_host")

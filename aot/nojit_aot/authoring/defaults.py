@@ -27,9 +27,9 @@ def no_example(params: object, sizes: Mapping[str, int], rng: np.random.Generato
 
 
 def with_free_sizes(signature: Signature, sizes: Mapping[str, int]) -> dict[str, Any]:
-    """Return `sizes`, and `FREE_SIZE` for each other named size of the inputs."""
-    free = {size: FREE_SIZE for array in signature.inputs for size in array.shape if isinstance(size, str)}
-    return free | dict(sizes)
+    """Return `sizes`, and for each other named size of the inputs its first valid value from `FREE_SIZE` on."""
+    free = (size for array in signature.inputs for size in array.shape if isinstance(size, str))
+    return {size: FREE_SIZE + -FREE_SIZE % signature.multiple_of(size) for size in free} | dict(sizes)
 
 
 def complete_example(

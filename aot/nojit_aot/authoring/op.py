@@ -44,11 +44,14 @@ class Gpu(Protocol):
     @property
     def multiprocessors(self) -> Size: ...
 
-    def empty(self, shape: Sequence[Size], dtype: str) -> Any:
-        """Allocate uninitialized scratch memory of this `shape` and `dtype`, for the duration of the call."""
+    def empty(self, shape: Sequence[Size], dtype: Any) -> Any:
+        """Allocate uninitialized scratch memory of this `shape` for the call. `dtype` is a name or a torch dtype."""
 
-    def view(self, array: Any, dtype: str) -> Any:
-        """Reinterpret `array` as another `dtype` of the same size."""
+    def zeros(self, shape: Sequence[Size], dtype: Any) -> Any:
+        """Allocate scratch memory as `empty` does, and clear it at each call."""
+
+    def view(self, array: Any, dtype: Any) -> Any:
+        """Reinterpret `array` as another `dtype`, as `Tensor.view` does."""
 
 
 class Xla(Protocol):
@@ -74,7 +77,7 @@ class Xla(Protocol):
 
 @dataclass(frozen=True)
 class Tuner:
-    """What `nojit tune` needs of an op. Functions are named as "module:function", as back ends are."""
+    """An op's knobs, besides any autotune configs. Functions are named as "module:function", as back ends are."""
 
     # (params, arch: CudaArch, bucket) -> each knob's values, the default first. Builds call it too, with no GPU.
     knobs: str

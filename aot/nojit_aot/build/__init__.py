@@ -1,6 +1,7 @@
 """`nojit build`: from checked manifests to a published bundle."""
 
 import contextlib
+import itertools
 import logging
 import os
 from collections.abc import Sequence
@@ -9,6 +10,8 @@ from typing import NamedTuple
 
 from nojit.format.index import TargetEntry
 from nojit_aot.backends import backend_of
+from nojit_aot.build.advice import advice
+from nojit_aot.build.autotune import with_usable_configs
 from nojit_aot.build.builder import Builder
 from nojit_aot.build.publish import check_folder, publish
 from nojit_aot.build.recorded import recording_builds
@@ -29,6 +32,8 @@ class Built(NamedTuple):
     # Distinct cubins and executables.
     compiled: int
     reused: int
+    # What may make an op slow, for the user to read.
+    advice: list[str]
 
 
 def build(
@@ -60,14 +65,19 @@ def build(
         buckets = [bucket for of_spec in by_spec for bucket in of_spec]
         traced, _ = builder.runner.run(bucket.trace for bucket in buckets)
         _check_padding(ops, builder)
+        buckets = with_usable_configs(buckets, builder)
         variants = [job for recording in recordings for job in recording.compiles()]
         compiled, reused = builder.runner.run(builder.compiles(buckets) + variants)
         recorded = {recording.target: recording.entry() for recording in recordings}
         targets = {str(target): TargetEntry(builder.fingerprint(target), {}, recorded.get(target)) for target in used}
-    for spec, of_spec in zip(ops, by_spec, strict=True):
-        targets[str(spec.target)].ops[spec.name] = builder.entry(spec, of_spec)
+    remaining, entries = iter(buckets), []
+    for spec, count in zip(ops, map(len, by_spec), strict=True):
+        of_spec = list(itertools.islice(remaining, count))
+        targets[str(spec.target)].ops[spec.name] = entry = builder.entry(spec, of_spec)
+        entries.append((entry, of_spec))
     fingerprints = {name: targets[name].fingerprint for name in sorted(targets)}
-    return Built(publish(out, targets, builder.runner.contents), fingerprints, traced, compiled, reused)
+    digest = publish(out, targets, builder.runner.contents)
+    return Built(digest, fingerprints, traced, compiled, reused, advice(entries, builder))
 
 
 def _check_padding(specs: Sequence[OpSpec], builder: Builder) -> None:

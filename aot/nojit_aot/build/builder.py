@@ -79,4 +79,4 @@ class Builder:
             position = None if plan is None else plans.setdefault(plan, len(plans))
             variants.append(dataclasses.replace(bucket.variant, plan=position, export=export, executable=executable))
         sizes = spec.buckets, spec.origins, tuple(variants), spec.static
-        return OpEntry(spec.kernel, spec.keys, spec.signature, *sizes, tuple(plans))
+        return OpEntry(spec.kernel, spec.keys, spec.signature, *sizes, tuple(plans), spec.open_ended)

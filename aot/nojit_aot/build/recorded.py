@@ -9,13 +9,12 @@ from typing import NamedTuple
 
 from nojit.cuda.cubin import machine_code_digest
 from nojit.format.blobs import Blob, describe
-from nojit.format.plan import Kernel
+from nojit.format.plan import Kernel, TensorMap
 from nojit.format.recorded import (
     BuiltVariant,
     Recorded,
     RecordedKernel,
     Specialization,
-    TensorMap,
     VariantKind,
     VariantTable,
     is_integer,

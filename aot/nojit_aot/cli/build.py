@@ -63,6 +63,8 @@ def build(
             cache=None if no_cache else location,
             scheduler=scheduler,
         )
+    for line in built.advice:
+        click.echo(line)
     names = ", ".join(built.targets)
     click.echo(f"Traced {built.traced} buckets, compiled {built.compiled} artifacts, reused {built.reused}.")
     click.echo(f"Built {click.format_filename(out)} for {names} in {time.monotonic() - started:.1f} s: {built.digest}")

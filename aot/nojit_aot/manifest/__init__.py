@@ -48,6 +48,7 @@ class _Layer:
     keys: dict[str, Any]
     buckets: dict[str, Any]
     shards: int | None
+    open_ended: tuple[str, ...] | None
 
 
 def find_manifests(paths: Iterable[Path]) -> list[Path]:
@@ -201,7 +202,9 @@ def _at(path: str, kind: Any, value: object) -> Any:
 def _layer(path: str, table: dict[str, Any]) -> _Layer:
     keys = dict(table)
     buckets = _at(f"{path}.buckets", dict[str, Any], keys.pop("buckets", {}))
-    return _Layer(path, keys, buckets, _at(f"{path}.shards", Count | None, keys.pop("shards", None)))
+    shards = _at(f"{path}.shards", Count | None, keys.pop("shards", None))
+    open_ended = _at(f"{path}.open_ended", tuple[str, ...] | None, keys.pop("open_ended", None))
+    return _Layer(path, keys, buckets, shards, open_ended)
 
 
 def _overrides(path: str, tables: object) -> Iterator[tuple[str, _Layer]]:
@@ -232,6 +235,7 @@ def _resolve(file: Path, name: str, table: dict[str, Any], targets: list[Target]
     for scope in overrides:
         _params(op.params, layers_for(scope))
         _buckets(op.axes, layers_for(scope))
+        _open_ended(op.axes, layers_for(scope), scope.partition(":")[0])
     return [_spec(file, name, kernel, target, layers_for(str(target))) for target in targets]
 
 
@@ -253,7 +257,18 @@ def _spec(file: Path, name: str, kernel: str, target: Target, layers: list[_Laye
     _check_limit(f"{base.path}.buckets", _count(spec), "combinations", MAX_VARIANTS)
     if spec.backend_name is None:
         raise SchemaError(f"{base.path}.kernel", f"{kernel} has no back end for {target}; remove that target")
-    return _with_shards(spec, layers)
+    return _with_shards(dataclasses.replace(spec, open_ended=_open_ended(op.axes, layers, target.platform)), layers)
+
+
+def _open_ended(axes: tuple[str, ...], layers: list[_Layer], platform: str) -> tuple[str, ...]:
+    layer = next((layer for layer in reversed(layers) if layer.open_ended is not None), layers[0])
+    for axis in layer.open_ended or ():
+        if axis not in axes:
+            raise SchemaError(f"{layer.path}.open_ended", f"unknown axis {axis!r}; {suggest(axis, axes)}")
+        if backend_of(platform).static_shapes:
+            problem = f"shapes are static on {platform}; move this key to an `on.cuda` table"
+            raise SchemaError(f"{layer.path}.open_ended", problem)
+    return tuple(axis for axis in axes if axis in (layer.open_ended or ()))
 
 
 def _with_shards(spec: OpSpec, layers: list[_Layer]) -> OpSpec:

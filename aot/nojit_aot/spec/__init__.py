@@ -37,11 +37,14 @@ class OpSpec:
     tunings: dict[tuple[int, ...], dict[str, int]] = field(default_factory=dict)
     # What the file beside the manifest has for each bucket. A build uses those that are still valid.
     recorded: dict[str, Tuning] | None = None
+    # The axes whose last bucket also serves every larger size.
+    open_ended: tuple[str, ...] = ()
 
     @classmethod
     def from_entry(cls, name: str, target: str, entry: OpEntry) -> "OpSpec":
         sizes = entry.buckets, entry.static, entry.origins, entry.signature.shards
-        return cls(name, parse_target(target), entry.kernel, entry.params, *sizes).tuned_as(entry.variants)
+        spec = cls(name, parse_target(target), entry.kernel, entry.params, *sizes, open_ended=entry.open_ended)
+        return spec.tuned_as(entry.variants)
 
     @property
     def short_name(self) -> str:
@@ -92,7 +95,11 @@ class OpSpec:
         return short_hash((self.kernel, keys))
 
     def check_fits(self) -> None:
-        """Refuse buckets that the target's memories cannot hold. This may import the target's compiler."""
+        """Refuse buckets that the op or the target's memories do not allow. This may import the target's compiler."""
+        for axis, multiple in (self.signature.multiples or {}).items():
+            for size in (self.buckets | self.static).get(axis, ()):
+                if size % multiple:
+                    raise ManifestError(f"{self.origins[axis]}: the op takes multiples of {multiple}, found {size}")
         for variant in self.variants() if self.op.check else ():
             try:
                 self.op.check(self.shard_params, self.target, variant.bucket | variant.static)  # type: ignore[misc]
@@ -107,14 +114,17 @@ class OpSpec:
             yield Variant(bucket, static, tuning=self.tuning(bucket) or None)
 
     def bounds(self, bucket: Mapping[str, int]) -> tuple[int, ...]:
-        return tuple(bucket[axis] for axis in self.buckets)
+        return tuple(min(bucket[axis], sizes[-1]) for axis, sizes in self.buckets.items())
+
+    def open_axes(self, bucket: Mapping[str, int]) -> tuple[str, ...]:
+        """Return the axes on which `bucket` also serves every larger size."""
+        return tuple(axis for axis in self.open_ended if bucket[axis] >= self.buckets[axis][-1])
 
     def served(self, bucket: Mapping[str, int]) -> dict[str, range]:
-        """On each axis, the sizes for which this bucket is the smallest that fits."""
-        return {
-            axis: range(max((size for size in self.buckets[axis] if size < bound), default=0) + 1, bound + 1)
-            for axis, bound in bucket.items()
-        }
+        """Return, on each axis, the valid sizes up to the bound for which `bucket` is the smallest that fits."""
+        steps = {axis: self.signature.multiple_of(axis) for axis in bucket}
+        below = {axis: max((size for size in self.buckets[axis] if size < bucket[axis]), default=0) for axis in bucket}
+        return {axis: range(below[axis] + steps[axis], bound + 1, steps[axis]) for axis, bound in bucket.items()}
 
     def tuning(self, bucket: Mapping[str, int]) -> dict[str, int]:
         return self.tunings.get(self.bounds(bucket), {})
@@ -126,7 +136,10 @@ class OpSpec:
 
     def only(self, variant: Variant) -> "OpSpec":
         """The same op with one bucket."""
-        return replace(self, buckets=_as_axes(variant.bucket), static=_as_axes(variant.static)).tuned_as([variant])
+        buckets, static = _as_axes(variant.bucket), _as_axes(variant.static)
+        return replace(self, buckets=buckets, static=static, open_ended=self.open_axes(variant.bucket)).tuned_as(
+            [variant]
+        )
 
     def label(self, variant: Variant) -> str:
         sizes = ", ".join(f"{axis}={size}" for axis, size in (variant.bucket | variant.static).items())

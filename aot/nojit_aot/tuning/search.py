@@ -18,6 +18,7 @@ from nojit import Error
 from nojit.format.index import Variant
 from nojit.format.schema import decode
 from nojit_aot.authoring.targets import Target
+from nojit_aot.build.autotune import with_usable_configs
 from nojit_aot.build.builder import Bucket, Builder
 from nojit_aot.build.runner import Progress, no_progress
 from nojit_aot.build.tunings import reason_of, staleness
@@ -33,7 +34,7 @@ SCREENING_ROUNDS, CONFIRMATION_ROUNDS = 5, 11
 
 @dataclass(eq=False)
 class BucketSearch:
-    """Where the search of one bucket stands."""
+    """The state of the search for one bucket."""
 
     spec: OpSpec
     bounds: dict[str, int]
@@ -69,17 +70,17 @@ def tune(
     for manifest in find_manifests(manifests):
         specs = parse_manifest(manifest, read_manifest_text(manifest), [target])
         read_tunings(path := tunings_path(manifest))  # a file that could not be written back is refused at once
-        searches += [BucketSearch(s, variant.bucket, path) for s in specs if s.op.tuner for variant in s.variants()]
-    if not searches:
-        named = ", ".join(map(str, manifests))
-        raise TuningError(f"{named}: none of its ops has knobs to tune; an op names them in its `tuner`")
+        searches += [BucketSearch(spec, variant.bucket, path) for spec in specs for variant in spec.variants()]
     with (
         contextlib.closing(Comparisons(bench, steps, budget)) as comparisons,
-        contextlib.closing(_Tuner(searches, steps, Builder(jobs, cache), comparisons, progress)) as tuner,
+        contextlib.closing(_Tuner(searches, target, steps, Builder(jobs, cache), comparisons, progress)) as tuner,
         contextlib.suppress(OutOfTime),
     ):
         tuner.run()
-    return searches
+    if not tuner.searches:
+        named = ", ".join(map(str, manifests))
+        raise TuningError(f"{named}: none of its ops has knobs to tune; they come from a `tuner` or `triton.autotune`")
+    return tuner.searches
 
 
 def single_changes(knobs: dict[str, Sequence[int]]) -> list[Knobs]:
@@ -105,18 +106,27 @@ def program_of(trial: Bucket, builder: Builder) -> Program | str:
 
 class _Tuner:
     def __init__(
-        self, searches: list[BucketSearch], steps: Any, builder: Builder, comparisons: Comparisons, progress: Progress
+        self,
+        searches: list[BucketSearch],
+        target: Target,
+        steps: Any,
+        builder: Builder,
+        comparisons: Comparisons,
+        progress: Progress,
     ) -> None:
-        self._searches, self._builder, self._comparisons, self._progress = searches, builder, comparisons, progress
-        self._target, self._traffic = searches[0].spec.target, short_hash(steps) if steps else None
+        self.searches, self._builder, self._comparisons, self._progress = searches, builder, comparisons, progress
+        self._target, self._traffic = target, short_hash(steps) if steps else None
         self._background = ThreadPoolExecutor(1)
         # What the trial trace of each bucket's default found.
         self._defaults: dict[BucketSearch, Any] = {}
+        # The knobs of each default. It has some only if a kernel's first autotune config does not compile.
+        self._default_knobs: dict[BucketSearch, Knobs] = {}
 
     def run(self) -> None:
         self._report("tracing the defaults")
         self._await(self._background.submit(self._resume))
-        for path in {search.path for search in self._searches}:
+        self.searches = [each for each in self.searches if each in self._defaults or each.failure]
+        for path in {search.path for search in self.searches}:
             self._save(path)
         for _stage in ("screening", "confirmation"):
             by_op: dict[str, dict[BucketSearch, list[Bucket]]] = {}
@@ -140,27 +150,30 @@ class _Tuner:
         return self._builder.bucket(spec, Variant(bounds, tuning=knobs or None), "trial_trace")
 
     def _resume(self) -> None:
-        """Trace each bucket's default, and take up the recorded tunings that are still valid."""
-        recorded = {path: read_tunings(path).get(str(self._target), {}) for path in {s.path for s in self._searches}}
+        """Trace each bucket's default to find its knobs, and keep the recorded tunings that are still valid."""
+        recorded = {path: read_tunings(path).get(str(self._target), {}) for path in {s.path for s in self.searches}}
         trials = []
-        for search in self._searches:
+        for search in self.searches:
             tuning = recorded[search.path].get(search.spec.short_name, {}).get(spell(search.bounds))
             both = [self._trial(search.spec, search.bounds, knobs) for knobs in ({}, tuning.knobs if tuning else {})]
             trials.append((search, tuning, both))
         self._builder.fingerprint(self._target)
         self._builder.runner.run((trial.trace for *_, both in trials for trial in both), keep_going=True)
-        for search, tuning, (default, tuned) in trials:
+        defaults = with_usable_configs([default for *_, (default, _) in trials], self._builder, "trial_trace")
+        for (search, tuning, (_, tuned)), default in zip(trials, defaults, strict=True):
             try:
-                self._defaults[search] = self._builder.runner[default.trace].facts
+                if (facts := self._builder.runner[default.trace].facts)["knobs"] or search.spec.op.tuner:
+                    self._defaults[search], self._default_knobs[search] = facts, default.variant.tuning or {}
             except Error as error:
                 search.failure = reason_of(error)
             if tuning and tuning.traffic == self._traffic_of(search) and not staleness(tuned, tuning, self._builder):
                 search.tuning = tuning
 
     def _candidates(self, search: BucketSearch) -> list[Bucket]:
-        """Return what to time next, the default first. Confirmation times the very programs that would be shipped."""
+        """Return what to time next, the default first. Confirmation times the exact programs that a build makes."""
+        base = self._default_knobs[search]
         if search.tuning:
-            return [self._trial(search.spec, search.bounds, knobs) for knobs in ({}, *search.tuning.finalists)]
+            return [self._trial(search.spec, search.bounds, base | knobs) for knobs in ({}, *search.tuning.finalists)]
         # Buckets with the same default and knobs are screened with the largest one's programs, which serve them all.
         alike = (
             other.bounds
@@ -171,7 +184,7 @@ class _Tuner:
         )
         largest = max(alike, key=lambda bounds: tuple(bounds.values()))
         changes = single_changes(self._defaults[search]["knobs"])
-        return [self._trial(search.spec, largest, knobs) for knobs in ({}, *changes)]
+        return [self._trial(search.spec, largest, base | knobs) for knobs in ({}, *changes)]
 
     def _compile(self, trials: dict[BucketSearch, list[Bucket]]) -> None:
         buckets = [bucket for candidates in trials.values() for bucket in candidates]
@@ -190,25 +203,29 @@ class _Tuner:
             search.failure = str(error)
             self._report(f"{label}: failed")
             return
-        outcomes = [(trial.variant.tuning or {}, trial, each) for trial, each in zip(trials[1:], results, strict=True)]
+        outcomes = [(self._change(search, it), it, result) for it, result in zip(trials[1:], results, strict=True)]
         search.skipped |= {spell(knobs): why for knobs, _, why in outcomes if isinstance(why, str)}
         winners = [(knobs, trial, s.mean) for knobs, trial, s in outcomes if isinstance(s, Speedup) and s.wins]
         winners.sort(key=lambda winner: -winner[2])
-        kept, trial, speedup = winners[0] if confirming and winners else (Knobs(), trials[0], 1.0)
+        _, trial, speedup = winners[0] if confirming and winners else (Knobs(), trials[0], 1.0)
         stamp = decode(Stamp, self._builder.runner[trial.trace].facts["stamp"])
         untried = () if confirming else finalists([knobs for knobs, *_ in winners])
         times = round(default_us, 2), round(default_us / speedup, 2)
-        search.tuning = Tuning(kept, *times, gpu, stamp, self._traffic_of(search), untried)
+        search.tuning = Tuning(trial.variant.tuning or {}, *times, gpu, stamp, self._traffic_of(search), untried)
         self._save(search.path)
         summary = ", ".join(f"{spell(knobs)} {gain:.3f}x" for knobs, _, gain in winners) or "the default is fastest"
         self._report(f"{label}: {'confirmation' if confirming else 'screening'}: {summary}")
 
+    def _change(self, search: BucketSearch, trial: Bucket) -> Knobs:
+        base = self._default_knobs[search]
+        return {name: value for name, value in (trial.variant.tuning or {}).items() if base.get(name) != value}
+
     def _save(self, path: Path) -> None:
-        """Leave other targets alone. Of ours, keep a tuning until it is replaced or its bucket is gone."""
+        """Write this target's tunings to `path`. An old tuning is kept until it is replaced or its bucket is gone."""
         tunings = read_tunings(path)
         before = tunings.get(str(self._target), {})
         ours: dict[str, dict[str, Tuning]] = {}
-        for search in self._searches:
+        for search in self.searches:
             op, name = search.spec.short_name, spell(search.bounds)
             if search.path == path and (tuning := search.tuning or before.get(op, {}).get(name)):
                 ours.setdefault(op, {})[name] = tuning
@@ -216,7 +233,7 @@ class _Tuner:
             write_tunings(path, tunings | {str(self._target): ours})
 
     def _traffic_of(self, search: BucketSearch) -> str | None:
-        """Only an op that makes its own batches can follow a log."""
+        """Return the hash of the logged steps, if the op makes its batches from them."""
         tuner = search.spec.op.tuner
         return self._traffic if tuner and tuner.batches else None
 
@@ -226,5 +243,5 @@ class _Tuner:
         future.result()
 
     def _report(self, label: str) -> None:
-        done = sum(search.finished or search.failure is not None for search in self._searches)
-        self._progress(label, done, len(self._searches))
+        done = sum(search.finished or search.failure is not None for search in self.searches)
+        self._progress(label, done, len(self.searches))

@@ -18,10 +18,12 @@ MAX_EXAMPLE_BYTES = 256 << 20
 
 
 def edge_sizes(spec: OpSpec, variant: Variant, rng: np.random.Generator) -> Iterator[dict[str, int]]:
-    """Yield a bucket's largest sizes, its smallest, and a random point between."""
-    least = {axis: served[0] for axis, served in spec.served(variant.bucket).items()}
-    between = {axis: int(rng.integers(least[axis], bound + 1)) for axis, bound in variant.bucket.items()}
-    for point in (variant.bucket, least, between):
+    """Yield a bucket's largest sizes, its smallest, a random point between, and a point past each open end."""
+    served = spec.served(variant.bucket)
+    least = {axis: sizes[0] for axis, sizes in served.items()}
+    between = {axis: sizes[rng.integers(len(sizes))] for axis, sizes in served.items()}
+    past = [least | {axis: 2 * variant.bucket[axis] + served[axis].step} for axis in spec.open_axes(variant.bucket)]
+    for point in (variant.bucket, least, between, *past):
         for sizes in _affordable(spec.signature, point, least):
             yield sizes | variant.static
 
@@ -40,7 +42,8 @@ def _affordable(signature: Signature, point: dict[str, int], least: dict[str, in
         sizes = dict(point)
         for axis in sorted(point, key=kept.__eq__):
             while sizes[axis] > least[axis] and _largest_bytes(signature, sizes) > MAX_EXAMPLE_BYTES:
-                sizes[axis] = max(sizes[axis] // 2, least[axis])
+                half = sizes[axis] // 2
+                sizes[axis] = max(half - half % signature.multiple_of(axis), least[axis])
         yield sizes
 
 

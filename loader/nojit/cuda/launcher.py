@@ -1,4 +1,4 @@
-"""A plan with its sizes filled in. A launch is then one `pack_into` and one driver call for each kernel."""
+"""A launch plan with its sizes filled in. A call is then one `pack_into`, and one driver call for each kernel."""
 
 import ctypes
 import functools
@@ -19,22 +19,23 @@ from nojit.format.plan import Launch, Plan
 
 _GRID_LIMITS = (2**31 - 1, 65535, 65535)
 
-# It takes what its `varying` names. It owns the memory that the driver reads, so it serves one thread.
+# Its parameters are those that `varying` names. It owns the memory that the driver reads, so it serves one thread.
 Launcher = Callable[..., None]
 
 
 class Launchers:
-    """Makes one plan's launchers on one GPU. Their code is written once, so that new sizes cost little."""
+    """Makes the launchers of one launch plan on one GPU. Their code is generated once, so new sizes cost little."""
 
     def __init__(self, plan: Plan, varying: Sequence[str], gpu: driver.Device, cubins: Mapping[Blob, bytes]) -> None:
         self._launches = plan.launches
-        self._grids = Formulas(size for launch in plan.launches for size in grid_of(launch))
-        # A launch whose grid is empty is left out, which is how a plan chooses by the call's sizes.
+        self._grids = Formulas((size for launch in plan.launches for size in grid_of(launch)), of_call=True)
+        # A launch whose grid is empty is left out, which is how a launch plan picks kernels by the call's sizes.
         self._template = functools.cache(
             lambda needed: _Template(itertools.compress(plan.launches, needed), varying, gpu, cubins)
         )
 
     def make(self, values: Mapping[str, Any]) -> Launcher:
+        """Return the launcher for calls whose sizes, strides and integer scalars are `values`."""
         sizes = self._grids.evaluate(values)
         needed = [_has_work(launch, sizes[3 * at : 3 * at + 3]) for at, launch in enumerate(self._launches)]
         return self._template(tuple(needed)).fill(values)
@@ -52,17 +53,17 @@ class _Template:
     def __init__(
         self, launches: Iterable[Launch], varying: Sequence[str], gpu: driver.Device, cubins: Mapping[Blob, bytes]
     ) -> None:
-        self._packing, self._gpu = Packing(launches, varying), gpu
+        self._packing, self._gpu = Packing(launches, varying, gpu), gpu
         self._buffer_type = ctypes.c_uint64 * (self._packing.bytes // 8)
         self._code = Unrolled(*(f"varying_{position}" for position in range(len(varying))))
         self._write_packing()
         for place in self._packing.places:
-            self._write_launch(c_void_p(gpu.function(place.kernel, cubins[place.kernel.cubin])))
+            self._write_launch(c_void_p(gpu.function(place.kernel, cubins[place.kernel.cubin])), place.is_packed)
 
     def fill(self, values: Mapping[str, Any]) -> Launcher:
         buffer = self._buffer_type()
         address = ctypes.addressof(buffer)
-        pointers = [c_void_p(address + at) for place in self._packing.places for at in (place.config, place.extra)]
+        pointers = [c_void_p(address + at) for place in self._packing.places for at in (place.config, place.parameters)]
         return self._code.function(buffer, *self._packing.fill({**values, BUFFER: address}), *pointers)
 
     def _write_packing(self) -> None:
@@ -70,20 +71,22 @@ class _Template:
         codes, packed = "=", [code.blank(), "0"]
         for run in self._packing.runs:
             field, filled = self._packing.fields[run.fields.start], code.blank()
-            if run.varying is None:
-                codes += f"{run.packer.size}s"
+            inputs = ", ".join(f"varying_{position:d}" for position in field.varying)
+            codes += CODES[field.type] if inputs else f"{run.packer.size}s"
+            if not inputs:
                 packed.append(filled)
+            elif field.computed:
+                packed.append(f"{filled}({inputs})")
             else:
-                codes += CODES[field.type]
-                packed.append(f"varying_{run.varying:d}" + (f" + {filled}" if field.value else ""))
+                packed.append(f"{inputs} + {filled}" if field.value else inputs)
         code.add(f"{code.name(struct.Struct(codes).pack_into)}({', '.join(packed)})")
 
-    def _write_launch(self, function: c_void_p) -> None:
+    def _write_launch(self, function: c_void_p, is_packed: bool) -> None:
         code = self._code
-        config, extra = code.blank(), code.blank()
+        config, listed = code.blank(), code.blank()
         launch, retry = (
             code.name(driver.library().cuLaunchKernelEx),
             code.name(functools.partial(retry_launch, self._gpu)),
         )
-        arguments = f"{config}, {code.name(function)}, None, {extra}"
+        arguments = f"{config}, {code.name(function)}, " + (f"None, {listed}" if is_packed else f"{listed}, None")
         code.add(f"if status := {launch}({arguments}): {retry}(status, {arguments})")

@@ -11,7 +11,7 @@ from nojit.cuda.packing import STREAM
 from nojit.cuda.strides import bind_strides, contiguous_strides
 from nojit.errors import ArgumentError, CorruptBundleError, IncompatibleBundleError
 from nojit.format.blobs import Blob
-from nojit.format.expr import Formulas
+from nojit.format.expr import Formulas, names_in
 from nojit.format.index import OpEntry
 from nojit.format.plan import MULTIPROCESSORS, SCRATCH
 from nojit.format.signature import Scalar
@@ -56,7 +56,8 @@ class PlannedOp(LoadedOp):
         super().__init__(name, entry)
         self.device, self.options = device, options
         self._cubins, self._fingerprint = cubins, fingerprint
-        self._scratch_bytes = functools.cache(lambda plan: Formulas([entry.plans[plan].scratch_bytes]))
+        self._scratch_bytes = functools.cache(lambda plan: Formulas([entry.plans[plan].scratch_bytes], of_call=True))
+        self._checks = functools.cache(lambda plan: [Formulas([it.condition], True) for it in entry.plans[plan].checks])
         self._launchers = functools.cache(lambda plan, names, gpu: Launchers(entry.plans[plan], names, gpu, cubins))
 
     def gpu_at(self, ordinal: int) -> driver.Device:
@@ -87,7 +88,12 @@ class PlannedOp(LoadedOp):
             found = strides.get(array.name) or contiguous_strides(shape)
             values |= bind_strides(array, shape, found, array.name in written)
             masks[array.name] = array.align - 1
-        if self._entry.plans[variant.plan].scratch_bytes != 0:
+        plan = self._entry.plans[variant.plan]
+        for check, formula in zip(plan.checks, self._checks(variant.plan), strict=True) if plan.checks else ():
+            if not formula.evaluate(values)[0]:
+                sizes = ", ".join(f"{name} = {values[name]}" for name in sorted(names_in(check.condition)))
+                raise ArgumentError(f"{check.problem}, with {sizes}")
+        if plan.scratch_bytes != 0:
             # It comes from the framework's allocator on each call, so that no two streams or graphs share it.
             shape = tuple(self._scratch_bytes(variant.plan).evaluate(values))
             allocations[SCRATCH], masks[SCRATCH] = (shape, "uint8"), 0

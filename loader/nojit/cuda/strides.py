@@ -13,7 +13,10 @@ contiguous_strides = functools.lru_cache(maxsize=256)(binding.contiguous_strides
 
 
 def bind_strides(array: Array, shape: tuple[int, ...], strides: Sequence[int], written: bool) -> dict[str, int]:
-    """The free strides, by name. `shape` is the signature's; `strides` has one entry if the array came flat."""
+    """Check the `strides` of `array` at this `shape`, and return the free ones by name.
+
+    `strides` has one entry if the array came flat. If it is `written`, its elements must not overlap.
+    """
     packed = contiguous_strides(shape)
     if len(strides) != len(shape):
         strides = [strides[0] * stride for stride in packed]
@@ -35,15 +38,6 @@ def bind_strides(array: Array, shape: tuple[int, ...], strides: Sequence[int], w
                 f"{array.name}: expected the stride {packed[dimension]} for dimension {dimension}, found {stride}; "
                 "pass a contiguous array"
             )
-    if written and 0 not in shape and _overlaps_itself(shape, strides):
-        raise ArgumentError(f"{array.name} is written, so its elements must not overlap; its strides are {strides}")
+    if written:
+        binding.check_no_overlap(array.name, shape, strides)
     return free
-
-
-def _overlaps_itself(shape: Sequence[int], strides: Sequence[int]) -> bool:
-    extent = 1
-    for stride, size in sorted(zip(strides, shape, strict=True)):
-        if size > 1 and stride < extent:
-            return True
-        extent += stride * (size - 1)
-    return False

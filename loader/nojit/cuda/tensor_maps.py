@@ -5,7 +5,7 @@ from ctypes import c_uint32, c_uint64, c_void_p
 
 from nojit.cuda import driver
 from nojit.errors import ArgumentError
-from nojit.format.recorded import TensorMap
+from nojit.format.plan import TensorMap
 
 MAP_BYTES, MAP_ALIGN = 128, 128
 

@@ -1,14 +1,15 @@
-"""Integer expressions held as data: a number, a name, or `(operator, left, right)`."""
+"""Expressions stored as data: a number, a name, or `(operator, left, right)`."""
 
 import functools
+import math
 import operator
 from collections.abc import Callable, Iterable, Mapping
 from typing import Annotated, Any
 
-from nojit.errors import CorruptBundleError
+from nojit.errors import ArgumentError, CorruptBundleError
 
 MAX_DEPTH = 64
-# Far past any size, and it keeps a long chain of products from taking minutes.
+# Far more than any size needs. It keeps a long chain of products from taking minutes.
 MAX_BITS = 256
 
 Operators = Mapping[str, Callable[[Any, Any], Any]]
@@ -24,25 +25,31 @@ OPERATORS: Operators = {
     "max": max,
 }
 
+# A `Formula` has two more. Unlike `**`, `math.pow` never makes a huge integer or a complex number.
+_ALL_OPERATORS: Operators = {**OPERATORS, "/": operator.truediv, "pow": math.pow}
+
 # Only in a `Rule`: the element of an array at a row-major offset.
 ELEMENT = "at"
 
 
-def _parse(value: Any, depth: int = 0) -> Any:
-    if type(value) is str or (type(value) is int and abs(value) < 2**64):
+def _parse(value: Any, floats: bool = False, depth: int = 0) -> Any:
+    if type(value) is str or (type(value) is int and abs(value) < 2**64) or (floats and type(value) is float):
         return value
     if depth == MAX_DEPTH:
         raise ValueError(f"an expression is nested more than {MAX_DEPTH} deep")
     match value:
-        case (str(name), left, right) if name in OPERATORS or name == ELEMENT:
-            return name, _parse(left, depth + 1), _parse(right, depth + 1)
+        case (str(name), left, right) if name in (_ALL_OPERATORS if floats else OPERATORS) or name == ELEMENT:
+            return name, _parse(left, floats, depth + 1), _parse(right, floats, depth + 1)
     raise ValueError("expected an integer, a name or [operator, left, right]")
 
 
+# An integer expression.
 Expr = Annotated[int | str | tuple[Any, ...], _parse]
+# An expression that may also have floats.
+Formula = Annotated[int | float | str | tuple[Any, ...], functools.partial(_parse, floats=True)]
 
 
-def evaluate(expr: Expr, values: Mapping[str, Any], operators: Operators = OPERATORS) -> Any:
+def evaluate(expr: Expr, values: Mapping[str, Any], operators: Operators = _ALL_OPERATORS) -> Any:
     """Return the value of `expr`, given the `values` of its names. Other `operators` allow arrays or symbols."""
     if isinstance(expr, int):
         return expr
@@ -52,9 +59,11 @@ def evaluate(expr: Expr, values: Mapping[str, Any], operators: Operators = OPERA
 
 
 class Formulas:
-    """Expressions and floats, flattened into a list of steps in which a shared subexpression is evaluated once."""
+    """Formulas flattened into a list of steps, in which a shared subexpression is evaluated once."""
 
-    def __init__(self, formulas: Iterable[Expr | float]) -> None:
+    def __init__(self, formulas: Iterable[Formula], of_call: bool = False) -> None:
+        """With `of_call`, a division by zero or the like is blamed on the call's arguments, not on the bundle."""
+        self._of_call = of_call
         self._positions: dict[Any, int] = {}
         # Each distinct subexpression, after its operands.
         self._parts: list[Any] = []
@@ -62,8 +71,8 @@ class Formulas:
         self._steps: list[tuple[int, str, int, int]] = []
         self._results = [self._position(formula) for formula in formulas]
 
-    def evaluate(self, values: Mapping[str, Any], operators: Operators = OPERATORS) -> list[Any]:
-        """Return the value of each formula, in order."""
+    def evaluate(self, values: Mapping[str, Any], operators: Operators = _ALL_OPERATORS) -> list[Any]:
+        """Return the value of each formula, in order, given the `values` of their names."""
         known = self._parts.copy()
         try:
             for at, name in self._names:
@@ -72,12 +81,15 @@ class Formulas:
                 known[at] = result = operators[name](known[left], known[right])
                 if type(result) is int and result.bit_length() > MAX_BITS:
                     raise OverflowError(f"more than {MAX_BITS} bits")
-        except (KeyError, ArithmeticError) as error:
-            raise CorruptBundleError(f"index.json: cannot evaluate {show(self._parts[at])[:200]}: {error!r}") from None
+        except (KeyError, ArithmeticError, ValueError) as error:
+            part = show(self._parts[at])[:200]
+            if self._of_call and not isinstance(error, KeyError):
+                raise ArgumentError(f"cannot compute {part} for these arguments: {error}") from None
+            raise CorruptBundleError(f"index.json: cannot evaluate {part}: {error!r}") from None
         return [known[at] for at in self._results]
 
     def _position(self, part: Any) -> int:
-        # A leaf goes by its text, since 0, 0.0 and -0.0 are equal.
+        # A leaf is keyed by its text, since 0, 0.0 and -0.0 are equal.
         key: Any = (part[0], self._position(part[1]), self._position(part[2])) if type(part) is tuple else repr(part)
         if key not in self._positions:
             self._positions[key] = at = len(self._parts)
@@ -94,7 +106,15 @@ def _formula(expr: Expr) -> Formulas:
     return Formulas([expr])
 
 
-def show(expr: Expr) -> str:
+def names_in(formula: Formula) -> set[str]:
+    """Return the names that `formula` uses."""
+    if isinstance(formula, tuple):
+        return names_in(formula[1]) | names_in(formula[2])
+    return {formula} if isinstance(formula, str) else set()
+
+
+def show(expr: Formula) -> str:
+    """Write `expr` as in Python, for a message."""
     if not isinstance(expr, tuple):
         return str(expr)
     name, left, right = expr

@@ -55,6 +55,8 @@ class OpEntry:
     variants: tuple[Variant, ...]
     static: dict[str, tuple[Count, ...]] = field(default_factory=dict)
     plans: tuple[Plan, ...] = ()
+    # CUDA: the axes whose last bucket also serves every larger size.
+    open_ended: tuple[str, ...] = ()
 
     def __post_init__(self) -> None:
         axes = self.buckets | self.static
@@ -68,6 +70,8 @@ class OpEntry:
             raise SchemaError("variants", "expected one for each combination of sizes")
         if any(variant.plan is not None and not 0 <= variant.plan < len(self.plans) for variant in self.variants):
             raise SchemaError("variants", "a plan is missing")
+        if self.open_ended and not (self.plans and {*self.open_ended} <= self.buckets.keys()):
+            raise SchemaError("open_ended", "expected axes of an op that has launch plans")
         _check_signature(self.signature, axes)
 
     def kernels(self) -> list[Kernel]:

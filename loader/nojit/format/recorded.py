@@ -17,7 +17,7 @@ from typing import Literal
 
 from nojit.errors import CorruptBundleError
 from nojit.format.blobs import Blob
-from nojit.format.plan import Kernel
+from nojit.format.plan import Kernel, TensorMap
 from nojit.format.schema import SchemaError, T, decode, encode
 
 MULTIPLE_OF_16, EQUAL_TO_1 = ":16", "=1"
@@ -106,17 +106,6 @@ class Observation:
     # The integer arguments that have had one value so far.
     steady: dict[str, int] | None = None
     choice: Choice | None = None
-
-
-@dataclass(frozen=True)
-class TensorMap:
-    """What the driver needs, beside a tensor's address, shape and strides, to encode a tensor descriptor."""
-
-    data_type: int
-    element_bytes: int
-    block: tuple[int, ...]
-    swizzle: int
-    fp4_padded: bool = False
 
 
 @dataclass(frozen=True)

@@ -1,4 +1,4 @@
-"""What an op takes and returns. A bundle holds this as data, so the loader knows no op by name."""
+"""What an op takes and returns. A bundle stores this as data, so the loader knows no op by name."""
 
 import functools
 from dataclasses import dataclass
@@ -6,7 +6,7 @@ from typing import Annotated, Literal
 
 from nojit.format.dtypes import known_dtype
 from nojit.format.expr import Expr
-from nojit.format.schema import Count
+from nojit.format.schema import Count, SchemaError, suggest
 
 
 def _power_of_two(value: int) -> int:
@@ -41,7 +41,7 @@ class Scalar:
 
     name: str
     dtype: Literal["float32", "int32"]
-    # None makes the argument required. The default is not held to the bounds, so it can mean "off".
+    # None makes the argument required. The default need not be within the bounds, so it can mean "off".
     default: Expr | float | None = None
     low: Expr | float | None = None
     high: Expr | float | None = None
@@ -75,6 +75,21 @@ class Signature:
     shards: Count = 1
     # XLA: the named sizes whose values before padding the function also gets, as int32 scalars.
     unpadded: tuple[str, ...] = ()
+    # What a named size or an integer scalar is a multiple of. Each call is checked, and Triton gets it as a hint.
+    multiples: dict[str, Count] | None = None
+
+    def __post_init__(self) -> None:
+        sizes = [size for array in self.arrays for size in array.shape if isinstance(size, str)]
+        sizes += [scalar.name for scalar in self.scalars if scalar.dtype == "int32"]
+        for name, multiple in (self.multiples or {}).items():
+            if name not in sizes:
+                raise SchemaError("multiples", f"no size is named {name!r}; {suggest(name, dict.fromkeys(sizes))}")
+            if not (type(multiple) is int and multiple > 0):
+                raise SchemaError(f"multiples.{name}", f"expected a positive integer, found {multiple!r}")
+
+    def multiple_of(self, name: str) -> int:
+        """Return what the size or scalar `name` must be a multiple of."""
+        return self.multiples.get(name, 1) if self.multiples else 1
 
     @functools.cached_property
     def inputs(self) -> tuple[Array, ...]:

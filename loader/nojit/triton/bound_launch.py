@@ -8,8 +8,8 @@ from typing import Any
 
 from nojit.cuda import driver, launch_config, tensor_maps
 from nojit.errors import CorruptBundleError
-from nojit.format.plan import Kernel
-from nojit.format.recorded import EQUAL_TO_1, BuiltVariant, TensorMap
+from nojit.format.plan import Kernel, TensorMap
+from nojit.format.recorded import EQUAL_TO_1, BuiltVariant
 from nojit.triton import triton_private
 from nojit.triton.triton_private import Leaf
 

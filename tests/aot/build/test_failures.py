@@ -13,7 +13,7 @@ from nojit_aot.errors import BuildError, ManifestError
     ("target", "fault", "message"),
     [
         ("cuda:sm90", "crash", r"the worker process crashed \(Killed.*\)\nLLVM ERROR: out of registers"),
-        ("cuda:sm90", "raise", r"the host function cannot be traced: no such schedule\n.*gpu.py:\d+"),
+        ("cuda:sm90", "raise", r"the host function cannot be traced: ArithmeticError: no such schedule\n.*gpu.py:\d+"),
         ("cpu", "raise", r"ArithmeticError: no such schedule\n  in strike at .*faults.py:\d+"),
     ],
 )

@@ -86,3 +86,16 @@ def test_a_file_that_cannot_be_read_is_reported_and_ignored(project, caplog, con
     project.file.write_bytes(content)
     assert warps(project.build()) == [4, 4, 4]
     assert "m.tunings.json" in caplog.text
+
+
+def test_autotune_configs_are_tuned_with_no_tuner(project, caplog):
+    project.declare(rows=[16, 64], kernel="AUTOTUNED")
+    assert warps(project.build()) == [4, 4]
+    buckets = project.tune()
+    assert [bucket.tuning.knobs for bucket in buckets] == [{"double.config": 2}, {"double.config": 3}]
+    assert warps(project.build()) == [2, 8]
+
+    project.file.unlink()
+    assert [bucket.tuning.knobs for bucket in project.tune({})] == [{"double.config": 1}] * 2
+    assert warps(project.build()) == [4, 4]
+    assert not caplog.records

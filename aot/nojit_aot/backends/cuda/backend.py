@@ -6,13 +6,12 @@ from typing import Any
 from nojit import IncompatibleBundleError
 from nojit.cuda import driver
 from nojit.format.index import TargetEntry, Variant
-from nojit.format.plan import Kernel
 from nojit.format.schema import decode
 from nojit_aot.backends import Artifact, Backend, Compilation, Product, Results, Runner, as_tuple
-from nojit_aot.backends.cuda.plan import Draft
+from nojit_aot.backends.cuda.plan import CompiledKernel, Draft
 from nojit_aot.spec import OpSpec
 
-# The GPU memory that checking an example takes, in sizes of its largest array.
+# The GPU memory needed to check an example, as a multiple of its largest array.
 _EXAMPLE_COPIES = 8
 
 
@@ -37,7 +36,7 @@ class _Cuda:
         return [Compilation((spec, launch.key), launch.key, imports_op=True) for launch in launches]
 
     def link(self, traced: Product, compiled: Sequence[Product]) -> Artifact:
-        kernels = [decode(Kernel, product.facts) for product in compiled]
+        kernels = [decode(CompiledKernel, product.facts) for product in compiled]
         return Artifact(plan=decode(Draft, traced.facts["draft"]).finish(kernels))
 
     def requirements(self, entry: TargetEntry) -> set[str]:

@@ -9,6 +9,9 @@ import torch
 import triton
 
 from nojit import binding
+from nojit.cuda.strides import bind_strides
+from nojit.format.expr import evaluate
+from nojit.format.plan import MULTIPROCESSORS
 from nojit_aot.authoring.targets import CUDA_ARCHS, CudaArch
 from nojit_aot.backends.cuda.jit_private import launch_as_built
 from nojit_aot.backends.cuda.trace import trace
@@ -26,11 +29,18 @@ class TorchGpu:
     device: torch.device
     tuning: Mapping[str, int] = field(default_factory=dict)
 
-    def empty(self, shape: Sequence[Any], dtype: str) -> torch.Tensor:
-        return torch.empty(shape, dtype=getattr(torch, dtype), device=self.device)
+    def empty(self, shape: Sequence[Any], dtype: Any) -> torch.Tensor:
+        return torch.empty(shape, dtype=_torch_dtype(dtype), device=self.device)
 
-    def view(self, array: torch.Tensor, dtype: str) -> torch.Tensor:
-        return array.view(getattr(torch, dtype))
+    def zeros(self, shape: Sequence[Any], dtype: Any) -> torch.Tensor:
+        return torch.zeros(shape, dtype=_torch_dtype(dtype), device=self.device)
+
+    def view(self, array: torch.Tensor, dtype: Any) -> torch.Tensor:
+        return array.view(_torch_dtype(dtype))
+
+
+def _torch_dtype(dtype: Any) -> Any:
+    return getattr(torch, dtype) if isinstance(dtype, str) else dtype
 
 
 def bind_jit(spec: OpSpec, gpu: TorchGpu, named: Mapping[str, Any]) -> Callable[[], tuple[torch.Tensor, ...]]:
@@ -54,15 +64,26 @@ def bind_jit(spec: OpSpec, gpu: TorchGpu, named: Mapping[str, Any]) -> Callable[
 
 
 def jit_as_built(spec: OpSpec, gpu: TorchGpu) -> Callable[..., tuple[torch.Tensor, ...]]:
-    """Return a function that runs the op on tensors given by name, with only the hints that a build gives Triton.
+    """Return a function that runs the op on tensors given by name, with the build's hints and autotune configs.
 
     The JIT also learns from each call, as that a width is a multiple of 16. That can change the order of a sum.
     """
-    built = [launch.kernel for launch in trace(spec, gpu.bucket).launches]
+    traced = trace(spec, gpu.bucket)
 
     def run(**named: Any) -> tuple[torch.Tensor, ...]:
-        remaining = iter(built)
-        with intercept_launches(lambda *launch: launch_as_built(next(remaining, None), *launch)):
+        values = binding.bind(spec.signature, named) | {MULTIPROCESSORS: gpu.multiprocessors}
+        for array in spec.signature.inputs:
+            shape, strides = binding.shape_of(array, values), named[array.name].stride()
+            values |= bind_strides(array, shape, strides, written=False)
+        for array in spec.signature.outputs:
+            shape = binding.shape_of(array, values)
+            values |= bind_strides(array, shape, binding.contiguous_strides(shape), written=False)
+        kernels = (it.kernel for it in traced.launches if not it.clears and evaluate(it.condition, values))
+        configs = iter(traced.configs)
+        with intercept_launches(
+            lambda *launch: launch_as_built(next(kernels, None), *launch),
+            lambda tuner, *_: next(configs, tuner.configs[0]),
+        ):
             return bind_jit(spec, gpu, named)()
 
     return run

@@ -1,4 +1,4 @@
-"""What a cubin takes of a multiprocessor."""
+"""Read a kernel's register use from its cubin."""
 
 import re
 import subprocess
@@ -8,7 +8,7 @@ from nojit_aot.backends.cuda import triton_private
 
 
 def registers_and_spills(cubin: bytes) -> tuple[int, int]:
-    """For each thread. Triton puts nothing on the stack but the registers that it spills."""
+    """Return the registers and the spilled bytes of each thread of `cubin`. Triton uses the stack only to spill."""
     with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
         file.write(cubin)
         file.flush()

@@ -1,64 +1,37 @@
 """Run a host function on symbolic arrays, and record what it allocates and launches."""
 
-import dataclasses
 import math
+import sysconfig
 import traceback
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, get_args
+from pathlib import Path
+from typing import Any, NoReturn
+
+import triton
 
 from nojit.binding import contiguous_strides
-from nojit.format.dtypes import ITEMSIZES
 from nojit.format.expr import Expr
-from nojit.format.plan import MULTIPROCESSORS, SCRATCH, Argument, ArgumentType, stride_name
-from nojit.format.signature import Array, Scalar
-from nojit_aot.authoring.symbolic import Size, Sym, divisor_of, expr_of, minimum, size_of
-from nojit_aot.authoring.targets import CUDA_ARCHS, CudaArch
-from nojit_aot.backends.cuda import triton_private
+from nojit.format.plan import MULTIPROCESSORS, SCRATCH, Argument, Check, Descriptor
+from nojit.format.signature import Array
+from nojit_aot.authoring.stand_in import Refusal, StandIn, raising_refusals, refuse
+from nojit_aot.authoring.symbolic import Size, expr_of, known, minimum
+from nojit_aot.authoring.targets import CUDA_ARCHS
+from nojit_aot.backends.cuda import triton_private, zeros
+from nojit_aot.backends.cuda.arguments import Flattened, constexpr_cases, sample, unhinted_names, unwrap
+from nojit_aot.backends.cuda.arrays import SymArray, dtype_name, view_of
+from nojit_aot.backends.cuda.autotune import ConfigChooser
 from nojit_aot.backends.cuda.plan import SCRATCH_ALIGN, aligned
+from nojit_aot.backends.cuda.symbols import Symbols
+from nojit_aot.backends.cuda.type_checks import real_types
+from nojit_aot.backends.cuda.views import View
 from nojit_aot.errors import BuildError
 from nojit_aot.spec import OpSpec
 
-# Triton's one hint: a pointer or an integer is a multiple of this, or nothing is known.
-_HINT = 16
-
-
-@dataclass(frozen=True, eq=False)
-class SymArray:
-    """Stands in for a tensor, with the same names for what a host function may ask of one."""
-
-    base: str
-    offset: Size
-    dtype: str
-    shape: tuple[Size, ...]
-    strides: tuple[Size, ...]
-    align: int
-
-    @property
-    def ndim(self) -> int:
-        return len(self.shape)
-
-    def size(self, dimension: int | None = None) -> Any:
-        return self.shape if dimension is None else self.shape[dimension]
-
-    def stride(self, dimension: int | None = None) -> Any:
-        return self.strides if dimension is None else self.strides[dimension]
-
-    def numel(self) -> Size:
-        return _product(self.shape)
-
-    def element_size(self) -> int:
-        return ITEMSIZES[self.dtype]
-
-
-@dataclass(frozen=True)
-class SymFloat:
-    """A float scalar of the call. It can be passed to a kernel, and nothing else."""
-
-    name: str
-
-    def __bool__(self) -> bool:
-        raise BuildError(f"{self.name} is not known until the op is called; branch on it inside the kernel")
+_ADVICE = (
+    "A host function may only do arithmetic on sizes, make views, allocate with `gpu.empty` or `gpu.zeros`, "
+    "and launch kernels"
+)
 
 
 @dataclass(frozen=True)
@@ -66,125 +39,146 @@ class TracedLaunch:
     kernel: triton_private.Specialized
     grid: tuple[Expr, ...]
     arguments: tuple[Argument, ...]
+    descriptors: tuple[Descriptor, ...]
+    # Whether nojit added it to clear an array.
+    clears: bool
+    # It runs only in calls where this is not 0.
+    condition: Expr
+    # The knob that chose its autotune config.
+    knob: str | None
+    # The sizes and strides that reach the kernel with no hint.
+    unhinted: tuple[str, ...]
 
 
 @dataclass(frozen=True)
 class Trace:
     launches: tuple[TracedLaunch, ...]
     scratch_bytes: Expr
+    checks: tuple[Check, ...]
+    # See `ConfigChooser`.
+    knobs: dict[str, tuple[int, ...]]
+    configs: tuple[Any, ...]
 
 
-@dataclass(frozen=True)
-class _SampleTensor:
-    dtype: str
-    address: int
+class _LaunchResult(StandIn):
+    def __repr__(self) -> str:
+        return "the result of a launch"
 
-    def data_ptr(self) -> int:
-        return self.address
+    def __getattr__(self, name: str) -> NoReturn:
+        self._refuse(f".{name}")
+
+    def _real_type(self) -> type:
+        real: type = triton.compiler.CompiledKernel
+        return real
+
+    def _refuse(self, use: str) -> NoReturn:
+        refuse(f"a kernel is compiled only after the trace ({use}); `nojit inspect` shows its registers and memory")
 
 
 class _Tracer:
     """The `Gpu` of a build."""
 
-    def __init__(self, arch: CudaArch, bucket: Mapping[str, int], tuning: Mapping[str, int]) -> None:
-        self.arch, self.bucket, self.tuning = arch, bucket, tuning
-        self.multiprocessors = minimum(Sym(MULTIPROCESSORS), arch.multiprocessors)
+    def __init__(self, spec: OpSpec, bucket: Mapping[str, int]) -> None:
+        self.symbols, self.arch, self.tuning = Symbols(spec, bucket), CUDA_ARCHS[spec.target.chip], spec.tuning(bucket)
+        self.bucket, self.chooser = self.symbols.bucket, ConfigChooser(self.tuning)
+        self.multiprocessors = minimum(self.symbols[MULTIPROCESSORS], self.arch.multiprocessors)
         self.scratch_bytes: Size = 0
         self.launches: list[TracedLaunch] = []
+        self.checks: dict[Expr, Check] = {}
 
-    def empty(self, shape: Sequence[Size], dtype: str) -> SymArray:
-        array = SymArray(
-            SCRATCH, self.scratch_bytes, dtype, tuple(shape), contiguous_strides(tuple(shape)), SCRATCH_ALIGN
-        )
-        self.scratch_bytes += aligned(array.numel() * array.element_size())
-        return array
+    def declared(self, array: Array) -> SymArray:
+        return SymArray(View(array.name, array.align, 0, array.dtype, *self.symbols.layout(array), self._require), self)
 
-    def view(self, array: SymArray, dtype: str) -> SymArray:
-        if ITEMSIZES[dtype] != array.element_size():
-            raise BuildError(f"cannot view {array.dtype} as {dtype}, which has another size")
-        return dataclasses.replace(array, dtype=dtype)
+    def empty(self, shape: Sequence[Size], dtype: Any) -> SymArray:
+        sizes = tuple(size + 0 for size in map(unwrap, shape))
+        layout = dtype_name(dtype), sizes, contiguous_strides(sizes)
+        view = View(SCRATCH, SCRATCH_ALIGN, self.scratch_bytes, *layout, self._require)
+        self.scratch_bytes += aligned(_integer(math.prod(sizes) * view.itemsize, "a shape"))
+        return SymArray(view, self)
 
-    def launch(self, kernel: Any, grid: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        arguments, options = triton_private.name_arguments(kernel, args, kwargs)
-        samples = {name: _sample(value) for name, value in arguments.items()}
-        specialized = triton_private.specialize(kernel, samples, options, self.arch.capability)
-        passed = [
-            argument for name, kind in specialized.types.items() for argument in _flatten(name, kind, arguments[name])
-        ]
-        sizes = grid(arguments) if callable(grid) else grid
-        self.launches.append(TracedLaunch(specialized, tuple(map(expr_of, sizes)), tuple(passed)))
+    def zeros(self, shape: Sequence[Size], dtype: Any) -> SymArray:
+        return self.empty(shape, dtype).zero_()
+
+    def view(self, array: SymArray, dtype: Any) -> SymArray:
+        return SymArray(view_of(array).as_dtype(dtype_name(dtype)), self)
+
+    def clear(self, view: View) -> None:
+        zeros.launch_zero(SymArray(view.as_dtype(f"int{8 * view.itemsize}"), self), view)
+
+    def launch(self, kernel: Any, grid: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> _LaunchResult:
+        named, options = triton_private.name_arguments(kernel, args, kwargs)
+        options = {name: _constant(value) for name, value in options.items()}
+        clears, knob = kernel is zeros.KERNEL, self.chooser.latest.get(kernel.fn)
+        for arguments, condition in constexpr_cases(kernel, named):
+            samples = {name: sample(value, self.symbols) for name, value in arguments.items()}
+            specialized, flat = triton_private.specialize(kernel, samples, options, self.arch.capability), Flattened()
+            for name, kind in specialized.types.items():
+                flat.add(name, kind, arguments[name])
+            first, *others = (_integer(size, "a grid") for size in (grid(arguments) if callable(grid) else grid))
+            sizes = tuple(map(expr_of, (first * condition, *others)))
+            unhinted = () if clears else tuple(unhinted_names(kernel, arguments, self.symbols))
+            passed = tuple(flat.arguments), tuple(flat.descriptors)
+            self.launches.append(TracedLaunch(specialized, sizes, *passed, clears, expr_of(condition), knob, unhinted))
+        return _LaunchResult()
+
+    def check_descriptor(self, descriptor: Any, check: Any) -> None:
+        try:
+            check(sample(descriptor, self.symbols))
+        except AssertionError as error:
+            refuse(
+                f"this tensor descriptor is not valid at every call: {error}; "
+                "declare the array's `align`, and the `multiples` of its sizes, in the signature"
+            )
+
+    def _require(self, condition: Any, problem: str) -> None:
+        if known(condition) is None:
+            self.checks.setdefault(expr_of(condition), Check(expr_of(condition), problem))
+        elif not condition:
+            refuse(problem)
 
 
 def trace(spec: OpSpec, bucket: Mapping[str, int]) -> Trace:
-    signature, host = spec.signature, spec.backend()
+    """Trace the host function of `spec`, for all the sizes that `bucket` serves."""
+    signature, host, tracer = spec.signature, spec.backend(), _Tracer(spec, bucket)
     arguments: dict[str, Any] = dict.fromkeys(array.name for array in signature.arrays)
-    arguments |= {array.name: _symbolic_array(array) for array in (*signature.inputs, *signature.outputs)}
-    arguments |= {scalar.name: _symbolic_scalar(scalar) for scalar in signature.scalars}
-    tracer = _Tracer(CUDA_ARCHS[spec.target.chip], bucket, spec.tuning(bucket))
+    arguments |= {array.name: tracer.declared(array) for array in (*signature.inputs, *signature.outputs)}
     try:
-        with triton_private.intercept_launches(tracer.launch):
-            host(tracer, spec.params, **arguments)
+        with (
+            raising_refusals(),
+            triton_private.intercept_launches(tracer.launch, tracer.chooser.choose),
+            triton_private.intercept_descriptors(tracer.check_descriptor),
+            real_types(spec.packages()),
+        ):
+            host(tracer, spec.params, **arguments, **tracer.symbols.scalars)
     except Exception as error:
-        raise BuildError(f"the host function cannot be traced: {error}{_culprit(error, host)}") from error
-    return Trace(tuple(tracer.launches), expr_of(tracer.scratch_bytes))
+        reason = str(error) if isinstance(error, BuildError) else f"{type(error).__name__}: {error}"
+        lines = _quote_lines(error, host)
+        if "gpu.empty" not in reason and ("torch." in lines or isinstance(error, AttributeError | TypeError)):
+            reason += f". {_ADVICE}"
+        raise BuildError(f"the host function cannot be traced: {reason}{lines}") from error
+    choices = tracer.chooser.knobs, tuple(tracer.chooser.chosen)
+    return Trace(tuple(tracer.launches), expr_of(tracer.scratch_bytes), tuple(tracer.checks.values()), *choices)
 
 
-def _culprit(error: Exception, host: Any) -> str:
-    frames = [
-        frame for frame in traceback.extract_tb(error.__traceback__) if frame.filename == host.__code__.co_filename
-    ]
-    return f"\n  {frames[-1].filename}:{frames[-1].lineno}: {frames[-1].line}" if frames else ""
-
-
-def _product(sizes: Sequence[Any]) -> Size:
-    product: Size = math.prod(sizes)
-    return product
-
-
-def _symbolic_array(array: Array) -> SymArray:
-    shape = tuple(map(size_of, array.shape))
-    step = max(array.align // ITEMSIZES[array.dtype], 1)
-    strides = tuple(
-        Sym(stride_name(array.name, dimension), step) if dimension in array.strided else stride
-        for dimension, stride in enumerate(contiguous_strides(shape))
-    )
-    return SymArray(array.name, 0, array.dtype, shape, strides, array.align)
-
-
-def _symbolic_scalar(scalar: Scalar) -> Sym | SymFloat:
-    return Sym(scalar.name) if scalar.dtype == "int32" else SymFloat(scalar.name)
-
-
-def _sample(value: Any) -> Any:
-    """A concrete value from which Triton learns no more than holds at every call."""
-    match value:
-        case SymArray():
-            return _SampleTensor(value.dtype, _HINT + (value.align % _HINT != 0))
-        case Sym():
-            return _HINT + (divisor_of(value) % _HINT != 0)
-        case SymFloat():
-            return 1.0
-        case tuple():
-            return getattr(value, "_make", tuple)(map(_sample, value))
+def _integer(value: Any, where: str) -> Any:
+    if isinstance(value := unwrap(value), float):
+        refuse(f"{where} takes integers, and {value!r} is a float; divide with // or `cdiv`")
     return value
 
 
-def _is_symbolic(value: Any) -> bool:
-    return any(map(_is_symbolic, value)) if isinstance(value, tuple) else isinstance(value, SymArray | Sym | SymFloat)
+def _constant(option: Any) -> Any:
+    return (bool if isinstance(option, bool) else int)(option) if isinstance(option, StandIn) else option
 
 
-def _flatten(name: str, kind: Any, value: Any) -> Iterator[Argument]:
-    if isinstance(kind, tuple):
-        for inner_kind, inner_value in zip(kind, value, strict=True):
-            yield from _flatten(name, inner_kind, inner_value)
-    elif kind == "constexpr":
-        if _is_symbolic(value):
-            raise BuildError(f"{name} is a constexpr, but is not known until the op is called; use the bucket's bound")
-    elif isinstance(value, SymArray):
-        yield Argument("ptr", expr_of(value.offset), value.base)
-    elif kind not in get_args(ArgumentType):
-        raise BuildError(f"{name} has the type {kind}; expected an array, an integer, a bool or a 32- or 64-bit float")
-    elif isinstance(value, SymFloat):
-        yield Argument(kind, value.name)
-    else:
-        yield Argument(kind, value if isinstance(value, float) else expr_of(value + 0))  # + 0: a bool as an int
+def _quote_lines(error: Exception, host: Any) -> str:
+    """Quote the last line of the host function's file that led to `error`, and the last line of any helper."""
+    frames = error.stack if isinstance(error, Refusal) else traceback.extract_tb(error.__traceback__)
+    tools = Path(__file__).parents[2], Path(triton.__file__).parent
+    stdlib = Path(sysconfig.get_path("stdlib"))
+
+    def is_helper(file: Path) -> bool:
+        return not (any(map(file.is_relative_to, tools)) or stdlib in file.parents[:2] or file.name.startswith("<"))
+
+    own = [frame for frame in frames if frame.filename == host.__code__.co_filename]
+    helpers = [frame for frame in frames if is_helper(Path(frame.filename))]
+    return "".join(dict.fromkeys(f"\n  {it.filename}:{it.lineno}: {it.line}" for it in (*own[-1:], *helpers[-1:])))

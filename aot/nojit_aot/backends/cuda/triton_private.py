@@ -18,14 +18,20 @@ from triton.backends.nvidia.driver import TMA_DTYPE_DEVICE_TO_HOST
 from triton.compiler import ASTSource, make_backend
 from triton.compiler.code_generator import CodeGenerator
 from triton.experimental.gluon._runtime import GluonASTSource
+from triton.experimental.gluon.nvidia import hopper
 from triton.runtime import driver
+from triton.runtime.autotuner import Autotuner
 from triton.runtime.jit import JITFunction, KernelInterface, create_function_from_signature
+from triton.tools.tensor_descriptor import TensorDescriptor
 
-from nojit.format.recorded import TensorMap
+from nojit.format.plan import TensorMap
+from nojit_aot.authoring.stand_in import refuse
 from nojit_aot.errors import BuildError
 
-# As MLIR prints one. It escapes a quote as \22.
+# A symbol as MLIR prints it. It escapes a quote as \22.
 _SYMBOL = r'@(?:"[^"]*"|[\w$.]+)'
+
+_DESCRIPTORS = TensorDescriptor, hopper.TensorDescriptor
 
 _keys: dict[tuple[Any, ...], str] = {}
 
@@ -40,7 +46,7 @@ class Specialized:
 
     @property
     def key(self) -> str:
-        """Of the front end's output. Triton's own hash counts comments and line numbers, and misses `module.NAME`."""
+        """A hash of the front end's IR. Triton's own hash counts comments and lines, and misses `module.NAME`."""
         launch = self.source.fn, self.source.hash(), self.options.hash(), self.target
         if launch not in _keys:
             _keys[launch] = hashlib.sha256(f"{self._program()} {self.options.hash()}".encode()).hexdigest()
@@ -128,6 +134,7 @@ def _number_helpers(program: str) -> str:
 
 
 def toolchain(capability: int) -> dict[str, str]:
+    """Return the architecture, the CUDA release and the Triton version that compile for this `capability`."""
     return {
         "arch": sm_arch_from_capability(capability),
         "cuda": get_ptxas(capability).version,
@@ -136,7 +143,7 @@ def toolchain(capability: int) -> dict[str, str]:
 
 
 def start_without_torch() -> None:
-    """Triton 3.6's first specialization imports torch if it can, for a shortcut. That takes a second and 450 MB."""
+    """Keep Triton 3.6 from importing torch at its first specialization, which takes a second and 450 MB."""
     if "torch" not in sys.modules:
         sys.modules["torch"] = stand_in = ModuleType("torch")
         vars(stand_in)["Tensor"] = type("Tensor", (), {})
@@ -151,20 +158,69 @@ def cuobjdump() -> str:
 
 
 @contextlib.contextmanager
-def intercept_launches(handler: Callable[..., None]) -> Iterator[None]:
-    """Send `kernel[grid](*args, **kwargs)` to `handler(kernel, grid, args, kwargs)`."""
+def intercept_launches(handler: Callable[..., Any], choose: Callable[..., Any] | None = None) -> Iterator[None]:
+    """Send `kernel[grid](*args, **kwargs)` to `handler(kernel, grid, args, kwargs)`, after any wrappers have run.
 
-    def launcher(kernel: Any, grid: Any) -> Callable[..., None]:
-        return lambda *args, **kwargs: handler(kernel, grid, args, kwargs)
+    An autotuner benchmarks nothing. It takes the config `choose(tuner, args, kwargs)`, or else its first.
+    """
+    real_run = JITFunction.run
 
-    with _replacing(KernelInterface, "__getitem__", launcher):
+    def run(kernel: Any, *args: Any, grid: Any, warmup: bool, **kwargs: Any) -> Any:
+        if warmup:
+            refuse_warmup()
+        for hook in kernel.pre_run_hooks:
+            hook(*args, **kwargs)
+        with _replacing(JITFunction, "run", real_run):
+            return handler(kernel, grid, args, kwargs)
+
+    def run_tuned(tuner: Any, *args: Any, **kwargs: Any) -> Any:
+        config = tuner.best_config = choose(tuner, args, kwargs) if choose else tuner.configs[0]
+        if config.pre_hook is not None:
+            config.pre_hook(dict(zip(tuner.arg_names, args, strict=False)) | kwargs | config.all_kwargs())
+        return tuner.fn.run(*args, **kwargs, **config.all_kwargs())
+
+    def refuse_warmup(*args: Any, **kwargs: Any) -> None:
+        refuse("`warmup` compiles for the current GPU, and a build has none; launch with kernel[grid](...)")
+
+    def refuse_benchmark(tuner: Any, *args: Any, **kwargs: Any) -> None:
+        refuse(f"{type(tuner).__name__} benchmarks without `Autotuner.run`; launch its `fn` with a config of your own")
+
+    with (
+        _replacing(JITFunction, "run", run),
+        _replacing(KernelInterface, "warmup", refuse_warmup),
+        _replacing(Autotuner, "run", run_tuned),
+        _replacing(Autotuner, "_bench", refuse_benchmark),
+    ):
+        yield
+
+
+def allowed_configs(tuner: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[int, ...]:
+    """Return the positions in `tuner.configs` that its `early_config_prune` keeps for this launch, in its order."""
+    kept = configs = tuner.configs
+    if len(configs) > 1 and tuner.early_config_prune:
+        kept = list(tuner.early_config_prune(configs, dict(zip(tuner.arg_names, args, strict=False)), **kwargs))
+    if not kept or any(config not in configs for config in kept):
+        refuse(f"expected the `early_config_prune` of {tuner.base_fn.__name__} to return some of its `configs`")
+    return tuple(dict.fromkeys(map(configs.index, kept)))
+
+
+def is_descriptor(value: Any) -> bool:
+    """Tell whether `value` is a tiled tensor descriptor, of Triton or of Gluon."""
+    return isinstance(value, _DESCRIPTORS)
+
+
+@contextlib.contextmanager
+def intercept_descriptors(handler: Callable[[Any, Callable[[Any], None]], None]) -> Iterator[None]:
+    """Call `handler(descriptor, check)` for each new tensor descriptor, in place of Triton's own `check` of it."""
+    with contextlib.ExitStack() as stack:
+        for kind in _DESCRIPTORS:
+            check = kind.__post_init__
+            stack.enter_context(_replacing(kind, "__post_init__", lambda new, check=check: handler(new, check)))
         yield
 
 
 def name_arguments(kernel: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
-    """A launch's arguments by name, and its options such as `num_warps`."""
-    if not isinstance(kernel, JITFunction):
-        raise BuildError(f"expected a plain @triton.jit or @gluon.jit kernel, found a {type(kernel).__name__}")
+    """Return the arguments of a launch of `kernel` by name, and its options such as `num_warps`."""
     options = {name: value for name, value in kwargs.items() if name not in kernel.arg_names}
     bound = kernel.signature.bind(*args, **{name: kwargs[name] for name in kwargs.keys() - options.keys()})
     bound.apply_defaults()
@@ -172,7 +228,7 @@ def name_arguments(kernel: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -
 
 
 def specialize(kernel: Any, arguments: dict[str, Any], options: dict[str, Any], capability: int) -> Specialized:
-    """Apply the JIT's own rules to sample arguments, so that the cubin is the one that the JIT would make."""
+    """Specialize `kernel` on sample `arguments` by the JIT's own rules, so that it compiles to the JIT's cubin."""
     binder = create_function_from_signature(kernel.signature, kernel.params, make_backend(_target(capability)))
     values, specialization, _ = binder(**arguments)
     described = {name: (value, *learnt) for (name, value), learnt in zip(values.items(), specialization, strict=True)}

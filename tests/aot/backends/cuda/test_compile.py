@@ -105,7 +105,7 @@ def test_a_host_function_that_cannot_be_traced_is_shown_its_line(tmp_path, mista
 
 def test_a_kernel_that_is_short_of_registers_shows_its_spills(tmp_path):
     spec = write_spec(tmp_path, "cuda:sm80", TOY, {"rows": 64}, mistake="spill")
-    kernel = compile_launch(spec, {"rows": 64}, trace(spec, {"rows": 64}).launches[0].kernel.key).kernel
+    kernel = compile_launch(spec, {"rows": 64}, trace(spec, {"rows": 64}).launches[0].kernel.key)[0].kernel
     assert kernel.registers <= 32
     assert kernel.spill_bytes > 0
 

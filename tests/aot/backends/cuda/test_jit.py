@@ -13,7 +13,7 @@ from nojit_aot.backends.cuda.trace import trace
 from nojit_aot.verify import verify
 from support.bundles import build_bundle, gpu_target, write_spec
 
-ROW_SUM, BUCKET = "support.row_sums:ROW_SUM", {"rows": 64, "width": 1024}
+ROW_SUM, BUCKET = "support.cuda_ops:ROW_SUM", {"rows": 64, "width": 1024}
 HEADS = {"dtype": "bfloat16", "q_heads": 8, "kv_heads": 2, "head_dim": 128, "page_size": 16, "softmax_scale": 0.1}
 
 
