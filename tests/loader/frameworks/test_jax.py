@@ -98,7 +98,7 @@ def test_the_driver_gets_from_jax_what_it_gets_from_torch(cuda, fake):
     tensors = {name: on_gpu(to_torch(arguments[name], "cpu")) for name in addresses.keys() & arguments.keys()}
     tensors["out"], _, tensors["lse"] = op(**arguments | tensors)
     for ours, theirs in zip(from_jax, fake.launches, strict=True):
-        assert ours[:-1] == theirs[:-1]
+        assert ours._replace(parameters=b"") == theirs._replace(parameters=b"")
         for name, address in addresses.items():
             found = ours.parameters.find(address.to_bytes(8, "little"))
             assert found == theirs.parameters.find(tensors[name].data_ptr().to_bytes(8, "little")), name

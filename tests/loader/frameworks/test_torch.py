@@ -77,7 +77,8 @@ def test_a_custom_op_launches_what_the_direct_call_launches(cuda, fake_driver):
     op(*given)
     direct, fake_driver.launches = fake_driver.launches, []
     assert op.as_torch_op()(*given) is None
-    assert [launch[:-1] for launch in fake_driver.launches] == [launch[:-1] for launch in direct]
+    for ours, theirs in zip(fake_driver.launches, direct, strict=True):
+        assert ours._replace(parameters=b"") == theirs._replace(parameters=b"")
     assert given[0].data_ptr().to_bytes(8, "little") in fake_driver.launches[-1].parameters
 
 
