@@ -1,4 +1,4 @@
-"""Open a bundle: choose its target, check its blobs and hand out its ops."""
+"""Open a bundle: choose its target, check its blobs and load its ops."""
 
 import os
 from collections.abc import Iterator, Mapping
@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 
 
 class Bundle(Mapping[str, LoadedOp]):
-    """The ops of one target, by name. It holds all that it needs in memory; the folder may change or go."""
+    """The ops of one target, by name. All files are in memory, so the folder may change or be removed."""
 
     def __init__(
         self, target: str, digest: str, ops: dict[str, LoadedOp], entry: TargetEntry, blobs: Mapping[Blob, bytes]
@@ -42,7 +42,7 @@ class Bundle(Mapping[str, LoadedOp]):
         from nojit.triton.serving import TritonServing
 
         recorded = self._entry.recorded.toolchain
-        # The GPU and the variables are compared at the first launch, since the program may yet choose them.
+        # Check only Triton's version now. The program may still change its GPU and variables before the first launch.
         if mismatch := recorded.mismatch(replace(recorded, triton=triton_private.toolchain(recorded.arch).triton)):
             raise IncompatibleBundleError(f"the bundle's kernels were {mismatch}")
         return TritonServing(
@@ -55,7 +55,7 @@ class Bundle(Mapping[str, LoadedOp]):
             op.preload()
 
     def stats(self) -> dict[str, Any]:
-        """For each op its hits and padding by bucket, its misses and the sizes seen. As JSON, `nojit plan` reads it."""
+        """Return each op's hits, padding, misses and call sizes. Save the result as JSON for `nojit plan`."""
         from nojit.stats import FORMAT
 
         ops = {name: op.stats() for name, op in self._ops.items()}
@@ -97,13 +97,15 @@ def load(
     folder = find_bundle(path)
     index, target, entry, runtime, blobs = read_target(folder, target, digest, Options(device, check, allow_compile))
     ops = {name: runtime.open(target, name, op, blobs) for name, op in entry.ops.items()}
-    from nojit.log import logger  # imported late: by now a framework has paid for `logging`
+    from nojit.log import logger  # imported late, when a framework has already imported `logging`
 
     logger.info("loaded %s from %s for %s, of %s (%s)", ", ".join(ops), folder, target, ", ".join(index), index.digest)
     return Bundle(target, index.digest, ops, entry, blobs)
 
 
 class LoadedTarget(NamedTuple):
+    """The chosen target of a bundle, with its blobs in memory."""
+
     index_: Index
     name: str
     entry: TargetEntry
@@ -112,20 +114,21 @@ class LoadedTarget(NamedTuple):
 
 
 def read_target(folder: Path, wanted: str | None, digest: str | None, options: Options) -> LoadedTarget:
-    """Choose a target of the bundle in `folder`, and read its blobs into memory, checking each hash."""
+    """Choose a target of the bundle in `folder`, and read and check its blobs. The other arguments are `load`'s."""
     index = Index(folder, digest)
     while True:
         name, entry, runtime = choose_target(index, wanted, options)
         try:
             return LoadedTarget(index, name, entry, runtime, {blob: read_blob(folder, blob) for blob in entry.blobs()})
         except CorruptBundleError:
-            # A build may have published meanwhile, and removed the old blobs.
+            # A build may have replaced the bundle meanwhile, and removed the old blobs. If so, start again.
             stale, index = index, Index(folder, digest)
             if index.edition == stale.edition:
                 raise
 
 
 def choose_target(index: Index, wanted: str | None, options: Options) -> tuple[str, TargetEntry, Runtime]:
+    """Return the best target of `index` that this machine can run. `wanted` may name a target or a platform."""
     refusals: dict[str, str] = {}
     for platform in PLATFORMS:
         # Descending, so that sm89 is tried before sm80, which also runs there.
@@ -141,7 +144,7 @@ def choose_target(index: Index, wanted: str | None, options: Options) -> tuple[s
             if (refusal := runtime.refusal(target, entry)) is None:
                 return target, entry, runtime
             refusals[target] = refusal
-        break  # An accelerator that cannot run its target is a fault to report, not a reason to serve from the CPU.
+        break  # If an accelerator cannot run its target, report that instead of falling back to the CPU.
     if not refusals:
         raise IncompatibleBundleError(
             f"the bundle was built for {', '.join(index) or 'no target'}, not for {wanted or 'this machine'}; "

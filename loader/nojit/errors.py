@@ -1,4 +1,4 @@
-"""The errors that nojit raises on purpose."""
+"""The exceptions that the loader raises."""
 
 import contextlib
 from collections.abc import Iterator
@@ -13,7 +13,7 @@ class ArgumentError(Error):
 
 
 class NoBucketError(Error):
-    """A call is larger than every bucket."""
+    """Nothing was built for a call: it fits no bucket, or it is a miss of a recorded kernel in strict mode."""
 
 
 class IncompatibleBundleError(Error):
@@ -25,7 +25,7 @@ class CorruptBundleError(Error):
 
 
 class DeviceError(Error):
-    """The accelerator's driver refused a request."""
+    """The accelerator's driver refused a request, or the process was forked after `load`."""
 
 
 class UnknownOpError(Error, KeyError):
@@ -36,7 +36,7 @@ class UnknownOpError(Error, KeyError):
 
 @contextlib.contextmanager
 def naming_errors(op_name: str) -> Iterator[None]:
-    """Put the op's name in front of any `ArgumentError` that is raised inside."""
+    """Prefix `op_name` to the message of any `ArgumentError` that the block raises."""
     try:
         yield
     except ArgumentError as error:

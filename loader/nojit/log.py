@@ -1,4 +1,4 @@
-"""The `nojit` logger. Import this late: `logging` takes milliseconds, unless a framework has already brought it."""
+"""The `nojit` logger. Import this late: `logging` takes milliseconds to import, unless a framework already has."""
 
 import logging
 

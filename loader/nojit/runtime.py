@@ -1,4 +1,4 @@
-"""What a platform gives the loader. `nojit.cuda.runtime` and `nojit.xla.runtime` each have a `find_runtime`."""
+"""The interface between `load` and a platform. Each back end's `runtime` module has a `find_runtime`."""
 
 import importlib
 from collections.abc import Callable, Mapping
@@ -14,7 +14,7 @@ PLATFORMS = {"cuda": "cuda", "tpu": "xla", "cpu": "xla"}
 
 
 class Options(NamedTuple):
-    """The arguments of `load` that a runtime acts on."""
+    """The arguments of `load` that are passed on to a runtime."""
 
     device: Any = None
     check: bool = False
@@ -22,19 +22,22 @@ class Options(NamedTuple):
 
 
 class Runtime(Protocol):
+    """Runs one platform's targets on this machine."""
+
     def refusal(self, target: str, entry: TargetEntry) -> str | None:
-        """Why this machine cannot run the target, naming what was built and what was found. None if it can."""
+        """Say why this machine cannot run `target`, naming what was built and what was found. Return None if it can."""
 
     def open(self, target: str, name: str, entry: OpEntry, blobs: Mapping[Blob, bytes]) -> LoadedOp:
-        """`blobs` have been checked against their hashes."""
+        """Load the op `name` from its index `entry`. The `blobs` have already been checked against their hashes."""
 
 
 def platform_of(target: str) -> str:
+    """Return the platform of `target`, such as "cuda" for "cuda:sm90"."""
     return target.partition(":")[0]
 
 
 def find_runtime(platform: str, options: Options) -> Runtime | str:
-    """The platform's runtime; or, if this machine or `options.device` is not of that platform, the reason."""
+    """Return the runtime of `platform`. If this machine or `options.device` is of another, return the reason."""
     module = importlib.import_module(f"nojit.{PLATFORMS[platform]}.runtime")
     find: Callable[[str, Options], Runtime | str] = module.find_runtime
     return find(platform, options)

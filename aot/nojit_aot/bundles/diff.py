@@ -12,18 +12,18 @@ from nojit.format.schema import encode
 from nojit.triton.matching import explain_source
 from nojit_aot.bundles.inspect import input_key, read_table
 
-# The fields of an op that are not among the causes of a change: its effects, and what only messages use.
+# The fields of an op that cannot explain why its artifacts changed. They are reported separately, or not at all.
 _NOT_CAUSES = {"variants", "plans", "buckets", "static", "origins"}
 
 
 def changes(old: Index, new: Index) -> Iterator[str]:
-    """Nothing, for bundles that differ only in the bytes of executables with equal input keys."""
-    yield from _membership(old, new, "target ")
+    """Yield a line for each difference from `old` to `new`. Executables with equal input keys count as equal."""
+    yield from _added_and_removed(old, new, "target ")
     for target in sorted(old.keys() & new.keys()):
         before, after = old[target], new[target]
-        toolchain = list(_edits(before.fingerprint, after.fingerprint))
+        toolchain = list(_changed_values(before.fingerprint, after.fingerprint))
         yield from (f"{target}: toolchain: {edit}" for edit in toolchain)
-        yield from (f"{target}: {line}" for line in _membership(before.ops, after.ops, "op "))
+        yield from (f"{target}: {line}" for line in _added_and_removed(before.ops, after.ops, "op "))
         for name in sorted(before.ops.keys() & after.ops.keys()):
             if lines := list(_op_changes(before, after, name, bool(toolchain))):
                 yield f"{target}: {name}:"
@@ -32,10 +32,10 @@ def changes(old: Index, new: Index) -> Iterator[str]:
 
 
 def _recorded_changes(old: Index, new: Index, target: str) -> Iterator[str]:
-    """A kernel whose source has changed has another digest, so kernels are then paired by their names."""
+    """Compare the recorded kernels of `target`. Pair them by digest, or by name if their source has changed."""
     before, after = old[target].recorded_kernels(), new[target].recorded_kernels()
     was, now = (encode(side.recorded and side.recorded.toolchain) for side in (old[target], new[target]))
-    yield from (f"recorded with: {edit}" for edit in _edits(was or now or {}, now or was or {}))
+    yield from (f"recorded with: {edit}" for edit in _changed_values(was or now or {}, now or was or {}))
     gone = {kernel.name: kernel for digest, kernel in before.items() if digest not in after}
     for digest, kernel in sorted(after.items(), key=lambda item: item[1].name):
         if (earlier := before.get(digest) or gone.pop(kernel.name, None)) is None:
@@ -47,8 +47,8 @@ def _recorded_changes(old: Index, new: Index, target: str) -> Iterator[str]:
 
 
 def _kernel_changes(old: Index, was: RecordedKernel, new: Index, now: RecordedKernel, same: bool) -> Iterator[str]:
-    """`same` tells whether the two have the same source."""
-    yield from _edits({"package": was.package}, {"package": now.package})
+    """Compare the kernel `was` of `old` with `now` of `new`. `same` tells whether they have the same source."""
+    yield from _changed_values({"package": was.package}, {"package": now.package})
     sides = (old, was), (new, now)
     if not same:
         sources = (
@@ -67,12 +67,12 @@ def _kernel_changes(old: Index, was: RecordedKernel, new: Index, now: RecordedKe
         yield f"autotune choices changed: {len(tables[0].choices)} -> {len(tables[1].choices)}"
 
 
-def _membership(old: Mapping[str, Any], new: Mapping[str, Any], noun: str) -> Iterator[str]:
+def _added_and_removed(old: Mapping[str, Any], new: Mapping[str, Any], noun: str) -> Iterator[str]:
     yield from (f"{noun}{name} removed" for name in old if name not in new)
     yield from (f"{noun}{name} added" for name in new if name not in old)
 
 
-def _edits(old: Mapping[str, Any], new: Mapping[str, Any]) -> Iterator[str]:
+def _changed_values(old: Mapping[str, Any], new: Mapping[str, Any]) -> Iterator[str]:
     for key in sorted({*old, *new}):
         was, now = (repr(side[key]) if side.get(key) is not None else "unset" for side in (old, new))
         if was != now:
@@ -81,9 +81,9 @@ def _edits(old: Mapping[str, Any], new: Mapping[str, Any]) -> Iterator[str]:
 
 def _op_changes(before: TargetEntry, after: TargetEntry, name: str, other_toolchain: bool) -> Iterator[str]:
     old, new = before.ops[name], after.ops[name]
-    causes = list(_edits(_causes(old), _causes(new)))
+    causes = list(_changed_values(_causes(old), _causes(new)))
     yield from causes
-    yield from (f"buckets: {edit}" for edit in _edits(_sizes(old), _sizes(new)))
+    yield from (f"buckets: {edit}" for edit in _changed_values(_sizes(old), _sizes(new)))
     was, now = _contents(before, old), _contents(after, new)
     shared = [sizes for sizes in now if sizes in was]
     changed = Counter(kind for at in shared for kind in was[at] | now[at] if was[at].get(kind) != now[at].get(kind))
@@ -107,7 +107,7 @@ def _tuning_changes(old: OpEntry, new: OpEntry) -> Iterator[str]:
     was = {frozenset(variant.bucket.items()): variant.tuning for variant in old.variants}
     for variant in new.variants:
         before = was.get(frozenset(variant.bucket.items()), variant.tuning)
-        if edits := ", ".join(_edits(before or {}, variant.tuning or {})):
+        if edits := ", ".join(_changed_values(before or {}, variant.tuning or {})):
             yield f"tuning at {', '.join(f'{axis}={size}' for axis, size in variant.bucket.items())}: {edits}"
 
 
@@ -120,6 +120,7 @@ def _contents(entry: TargetEntry, op: OpEntry) -> dict[frozenset[tuple[str, int]
 
 
 def _identities(entry: TargetEntry, op: OpEntry, variant: Variant) -> dict[str, Any]:
+    """Return, for each kind of artifact in a bucket, a value that differs if that artifact does."""
     found: dict[str, Any] = {}
     if variant.plan is not None:
         plan = op.plans[variant.plan]

@@ -22,6 +22,7 @@ from nojit_aot.files import digest_of
 
 
 def as_json(index: Index) -> dict[str, Any]:
+    """Describe the bundle of `index`, as `--json` prints it."""
     artifacts = [
         {
             "op": name,
@@ -63,23 +64,24 @@ def as_json(index: Index) -> dict[str, Any]:
     ]
     refusals = {target: refusal(index, target) for target in index}
     targets = {
-        target: {"runs_here": reason is None, "reason": reason, **_needs(index[target])}
+        target: {"runs_here": reason is None, "reason": reason, **_requirements(index[target])}
         for target, reason in refusals.items()
     }
     return {"digest": index.digest, "targets": targets, "artifacts": artifacts}
 
 
-def _needs(entry: TargetEntry) -> dict[str, Any]:
+def _requirements(entry: TargetEntry) -> dict[str, Any]:
     driver = {"oldest_driver": oldest} if (oldest := oldest_driver(entry.fingerprint)) else {}
     return driver | ({"recorded_with": encode(entry.recorded.toolchain)} if entry.recorded else {})
 
 
 def read_table(index: Index, kernel: RecordedKernel) -> VariantTable:
+    """Read the variants and autotune choices of a recorded `kernel` from the bundle of `index`."""
     return parse_blob(VariantTable, kernel.table, read_blob(index.folder, kernel.table))
 
 
 def refusal(index: Index, target: str) -> str | None:
-    """Why `nojit.load` would refuse the target on this machine, or None. No artifact is read."""
+    """Say why `nojit.load` would refuse `target` on this machine, or return None. No artifact is read."""
     if (platform := platform_of(target)) not in PLATFORMS:
         return f"this nojit does not know the platform {platform!r}; upgrade it"
     runtime = find_runtime(platform, Options())
@@ -87,16 +89,17 @@ def refusal(index: Index, target: str) -> str | None:
 
 
 def input_key(entry: TargetEntry, op: OpEntry, variant: Variant) -> str:
-    """What identifies an executable, whose own bytes differ from one compile to the next."""
+    """Hash the inputs of `variant`'s executable. Its own bytes cannot identify it, as they differ between compiles."""
     return digest_of(encode(variant.export), encode(op.signature), entry.fingerprint)
 
 
 def printable(text: str) -> str:
-    """An index may come from anywhere, and must not drive the terminal."""
+    """Escape the control characters in `text`, so that an untrusted index cannot send them to the terminal."""
     return "".join(letter if letter.isprintable() else ascii(letter)[1:-1] for letter in text)
 
 
 def as_tables(index: Index) -> Iterator[Table | Text]:
+    """Describe the bundle of `index` as text and tables for a terminal."""
     for target, entry in index.items():
         facts = ", ".join(f"{key} {value}" for key, value in entry.fingerprint.items() if len(value) < 80)
         size = filesize.decimal(sum(blob.bytes for blob in entry.blobs()))
@@ -104,8 +107,8 @@ def as_tables(index: Index) -> Iterator[Table | Text]:
         if oldest := oldest_driver(entry.fingerprint):
             yield Text(f"  It needs a driver for CUDA {oldest} or newer.")
         reason = refusal(index, target)
-        verdict = "  This machine can run it." if reason is None else f"  This machine cannot run it: {reason}"
-        yield Text(printable(verdict), "green" if reason is None else "yellow")
+        status = "  This machine can run it." if reason is None else f"  This machine cannot run it: {reason}"
+        yield Text(printable(status), "green" if reason is None else "yellow")
         for name, op in entry.ops.items():
             yield _op_table(name, op)
             if op.plans:
@@ -116,10 +119,10 @@ def as_tables(index: Index) -> Iterator[Table | Text]:
 
 
 def scratch_bytes(op: OpEntry, variant: Variant) -> int | None:
-    """The most that a CUDA call in this bucket allocates beside its results; None on XLA, or if it has no bound."""
+    """Return the most scratch that a CUDA call in `variant`'s bucket allocates. None on XLA, or if it is unbounded."""
     if variant.plan is None:
         return None
-    # A plan itself holds the multiprocessors to its architecture's most.
+    # Any large number will do, since a launch plan caps the multiprocessors at its architecture's maximum.
     largest: dict[str, Any] = variant.bucket | {MULTIPROCESSORS: sys.maxsize}
     try:
         largest |= {scalar.name: scalar_bounds(scalar, largest)[1] for scalar in op.signature.scalars}

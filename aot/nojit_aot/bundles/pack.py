@@ -1,4 +1,4 @@
-"""A bundle as a wheel, after the binary distribution format of the Python Packaging Authority."""
+"""`nojit pack`: write a bundle as a wheel, in the Python Packaging Authority's binary distribution format."""
 
 import base64
 import hashlib
@@ -25,6 +25,8 @@ _WHEEL = "Wheel-Version: 1.0\nGenerator: nojit\nRoot-Is-Purelib: true\nTag: py3-
 
 @dataclass(frozen=True)
 class Wheel:
+    """A wheel that `pack` has written."""
+
     path: Path
     name: str
     digest: str
@@ -36,6 +38,13 @@ class Wheel:
 def pack(
     folder: Path, out: Path, name: str | None = None, version: str | None = None, wanted: Collection[str] = ()
 ) -> Wheel:
+    """Write the bundle in `folder` as a wheel in the folder `out`.
+
+    Args:
+        name: the distribution's name. By default it comes from the manifest's.
+        version: by default it comes from the bundle's digest.
+        wanted: the targets or platforms to pack. By default, all.
+    """
     index = Index(folder)
     targets = _select(index, wanted)
     files = {INDEX_NAME: dump_index(targets)}
@@ -60,7 +69,7 @@ def pack(
 
 
 def requirements(targets: Mapping[str, TargetEntry]) -> list[str]:
-    """Return what the loader requires of a machine, as far as pip can provide it."""
+    """Return the pip requirements of a wheel with these `targets`."""
     pins = {pin for target, entry in targets.items() for pin in backend_of(platform_of(target)).requirements(entry)}
     versions = {entry.recorded.toolchain.triton for entry in targets.values() if entry.recorded}
     pins |= {f"triton=={version}" for version in versions}
@@ -69,7 +78,7 @@ def requirements(targets: Mapping[str, TargetEntry]) -> list[str]:
 
 
 def _is_normal_version(text: str) -> bool:
-    """A wheel's file name may have a version only in its normal form, and with no epoch."""
+    """Tell whether a wheel's file name can hold this version: it must be in normal form, with no epoch."""
     try:
         return str(Version(text)) == text and "!" not in text
     except InvalidVersion:

@@ -19,8 +19,8 @@ from nojit_aot.workers.pool import cores
 
 
 @contextlib.contextmanager
-def display() -> Iterator[Progress]:
-    """A bar on a terminal, and a line for each job in a log."""
+def show_progress() -> Iterator[Progress]:
+    """Give a callback that shows progress: as a bar on a terminal, and otherwise as a line for each job."""
     console = Console(stderr=True)
     if not console.is_terminal:
         yield lambda label, done, known: click.echo(f"[{done}/{known}] {label}", err=True)
@@ -34,7 +34,9 @@ def display() -> Iterator[Progress]:
 @click.command()
 @click.argument("manifests", metavar="[MANIFEST_OR_DIR]...", nargs=-1, type=click.Path(path_type=Path))
 @click.option("--out", default="artifacts", show_default=True, type=click.Path(file_okay=False, path_type=Path))
-@click.option("--target", "targets", multiple=True, type=parse_target, metavar="T", help="Replaces the manifests' own.")
+@click.option(
+    "--target", "targets", multiple=True, type=parse_target, metavar="T", help="Build for this target instead."
+)
 @click.option("--jobs", type=click.IntRange(1), help="Compiles to run at once.  [default: one for each core]")
 @click.option("--lower-only", is_flag=True, help="For TPU targets, stop at the exported modules; needs no libtpu.")
 @click.option("--scheduler", metavar="ADDRESS", help="Run the jobs on this Dask cluster.")
@@ -50,10 +52,10 @@ def build(
     location: str,
     no_cache: bool,
 ) -> None:
-    """Compile manifests, by default those in shapes/, into a bundle."""
+    """Compile manifests and recordings, by default those in shapes/, into a bundle."""
     started = time.monotonic()
     specs = read_manifests(manifests or [Path("shapes")], targets)
-    with display() as report:
+    with show_progress() as report:
         built = builder.build(
             specs,
             out,

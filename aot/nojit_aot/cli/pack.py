@@ -11,7 +11,7 @@ from nojit_aot.bundles import pack as packer
 @click.argument("folder", metavar="DIR", type=click.Path(path_type=Path))
 @click.option("--out", default="dist", show_default=True, type=click.Path(file_okay=False, path_type=Path))
 @click.option("--name", help="What pip and nojit.load call it.  [default: the manifest's name, and -kernels]")
-@click.option("--version", help="[default: from the bundle's digest]")
+@click.option("--version", help="The wheel's version.  [default: from the bundle's digest]")
 @click.option("--target", "targets", multiple=True, metavar="T", help="Pack only this target or platform.")
 def pack(folder: Path, out: Path, name: str | None, version: str | None, targets: tuple[str, ...]) -> None:
     """Make a wheel of a bundle. It requires the runtime that the bundle was built for."""

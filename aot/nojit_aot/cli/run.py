@@ -14,7 +14,7 @@ from nojit.installed import find_bundle
 @click.command()
 @click.option("--strict", is_flag=True, help="Raise NoBucketError for a launch that was not built; do not compile it.")
 @click.option("--exact", is_flag=True, help="Serve a launch only from the variant that the JIT would compile for it.")
-@click.option("--save-misses", type=click.Path(dir_okay=False, path_type=Path), help="Append them to this file.")
+@click.option("--save-misses", type=click.Path(dir_okay=False, path_type=Path), help="Append misses to this file.")
 @click.option("--digest", help="Refuse any bundle but the one with this digest.")
 @click.argument("folder", metavar="DIR_OR_NAME", type=find_bundle)
 @click.argument("command", nargs=-1, required=True, type=click.UNPROCESSED)

@@ -12,7 +12,7 @@ import click
 from nojit.cuda import driver
 from nojit_aot.authoring.step_logs import read_steps
 from nojit_aot.authoring.targets import CUDA_ARCHS, Target
-from nojit_aot.cli.build import display
+from nojit_aot.cli.build import show_progress
 from nojit_aot.cli.cache import cache_option
 from nojit_aot.cli.numbers import NumberRange
 from nojit_aot.errors import TuningError
@@ -26,17 +26,17 @@ _MAX_REASON_CHARS = 300
 
 @click.command()
 @click.argument("manifests", metavar="MANIFEST_OR_DIR...", nargs=-1, required=True, type=click.Path(path_type=Path))
-@click.option("--traffic", metavar="LOG", type=click.Path(dir_okay=False, path_type=Path), help="Time its steps.")
-@click.option("--budget", metavar="SECONDS", type=NumberRange(0, 1e6), help="Stop then; a later run resumes.")
+@click.option("--traffic", metavar="LOG", type=click.Path(dir_okay=False, path_type=Path), help="Tune on this log.")
+@click.option("--budget", metavar="SECONDS", type=NumberRange(0, 1e6), help="Time limit. A later run resumes.")
 @click.option("--jobs", type=click.IntRange(1), help="Compiles to run at once.  [default: one for each core]")
 @cache_option
 def tune(
     manifests: tuple[Path, ...], traffic: Path | None, budget: float | None, jobs: int | None, location: str
 ) -> None:
-    """Find each bucket's fastest schedule on this GPU. It is recorded beside its manifest, for builds to use."""
+    """Find each bucket's fastest config on this GPU, and save it beside the manifest for builds to use."""
     started = time.monotonic()
     steps, target = _sample(traffic) if traffic else [], _own_target()
-    with display() as report:
+    with show_progress() as report:
         buckets = search.tune(
             manifests, target, steps=steps, budget=budget, jobs=jobs or cores(), cache=location, progress=report
         )

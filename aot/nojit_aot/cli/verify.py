@@ -15,7 +15,7 @@ from nojit_aot.workers.pool import cores
 @click.option("--seed", default=0, show_default=True, type=click.IntRange(0), help="The seed of the random inputs.")
 @click.option("--jobs", type=click.IntRange(1), help="The most buckets to check at once.  [default: one for each core]")
 def verify(folder: Path, targets: tuple[str, ...], seed: int, jobs: int | None) -> None:
-    """Check a bundle's hashes, and each bucket that can run here against the JIT and the reference."""
+    """Check a bundle's hashes, its recorded kernels against the JIT, and its ops against the JIT and the reference."""
     failures = 0
     for finding in verifier.verify(folder, targets, seed, jobs or cores()):
         click.echo(f"{finding.status:8}" + ": ".join(filter(None, (finding.subject, finding.detail))))

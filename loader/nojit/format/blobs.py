@@ -1,4 +1,4 @@
-"""The files of a bundle that are named by their SHA-256."""
+"""Blobs: the files of a bundle other than its index. Each is named by its SHA-256."""
 
 import hashlib
 import os
@@ -27,21 +27,24 @@ def _file_size(count: int) -> int:
 
 @dataclass(frozen=True)
 class Blob:
+    """The hash and size of a file, by which the index refers to it."""
+
     sha256: Annotated[str, _hex_digest]
     bytes: Annotated[int, _file_size]
 
     @property
     def path(self) -> str:
-        """Relative to the bundle's folder."""
+        """The file's path, relative to the bundle's folder."""
         return f"{BLOBS}/{self.sha256}"
 
 
 def describe(content: bytes) -> Blob:
+    """Return the `Blob` of a file with this `content`."""
     return Blob(hashlib.sha256(content).hexdigest(), len(content))
 
 
 def read_file(path: Path, most_bytes: int) -> tuple[bytes, os.stat_result]:
-    """A pipe or a device would never end, so it is refused, as is a file that is too large."""
+    """Return the content and status of `path`. Refuse a file over `most_bytes`, or a pipe or device, which may hang."""
     try:
         with open(path, "rb", opener=lambda name, flags: os.open(name, flags | os.O_NONBLOCK)) as file:
             status = os.fstat(file.fileno())
@@ -57,6 +60,7 @@ def read_file(path: Path, most_bytes: int) -> tuple[bytes, os.stat_result]:
 
 
 def read_blob(folder: Path, blob: Blob) -> bytes:
+    """Read `blob` from the bundle in `folder`, and check its size and hash."""
     content, _ = read_file(path := folder / blob.path, blob.bytes)
     if (found := describe(content)) != blob:
         raise CorruptBundleError(

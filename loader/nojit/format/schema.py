@@ -24,7 +24,7 @@ _NOUNS: dict[type, str] = {
 
 
 class SchemaError(Exception):
-    """A wrong value, with the dotted path of its key."""
+    """A value that does not match its schema. `key` is its dotted path."""
 
     def __init__(self, key: str, problem: str) -> None:
         super().__init__(key, problem)
@@ -34,6 +34,7 @@ class SchemaError(Exception):
         return f"{self.key}: {self.problem}" if self.key else self.problem
 
     def under(self, parent: object) -> "SchemaError":
+        """Return this error with the key `parent` in front of its path."""
         return SchemaError(f"{parent}.{self.key}" if self.key else str(parent), self.problem)
 
 
@@ -47,8 +48,8 @@ Count = Annotated[int, _positive]
 
 
 def suggest(found: str, known: Iterable[str]) -> str:
-    """The end of a message about a misspelt name."""
-    import difflib  # only errors pay for the import
+    """Return the end of an error message about the unknown name `found`: the nearest of `known`, or all of them."""
+    import difflib  # imported late, since only errors need it
 
     known = list(known)
     close = difflib.get_close_matches(found[:100], known, n=1)
@@ -56,11 +57,12 @@ def suggest(found: str, known: Iterable[str]) -> str:
 
 
 def decode(kind: type[T], value: object) -> T:
+    """Convert `value`, as parsed from JSON or TOML, to the type `kind`, or raise `SchemaError`."""
     return typing.cast(T, _convert(_decoders(typing.cast(Any, kind)), value))
 
 
 def encode(value: Any) -> Any:
-    """The inverse of `decode`; fields at their defaults are left out."""
+    """Convert `value` to dicts and lists, as the inverse of `decode`. Fields at their defaults are left out."""
     if dataclasses.is_dataclass(value):
         fields = ((field, getattr(value, field.name)) for field in dataclasses.fields(value))
         return {field.name: encode(item) for field, item in fields if not _is_same(item, field.default)}
@@ -70,7 +72,7 @@ def encode(value: Any) -> Any:
 
 
 def _is_same(value: object, default: object) -> bool:
-    """0 == -0.0, but a kernel can tell them apart."""
+    """Compare the types too, since 0 equals -0.0 in Python but not in a kernel."""
     return type(value) is type(default) and value == default
 
 
