@@ -1,4 +1,4 @@
-"""`nojit build`: from checked manifests to a published bundle."""
+"""`nojit build`: compile checked manifests, and publish the bundle."""
 
 import contextlib
 import itertools
@@ -24,12 +24,14 @@ _log = logging.getLogger(__name__)
 
 
 class Built(NamedTuple):
+    """The summary of a finished build."""
+
     digest: str
     # Each target's fingerprint.
     targets: dict[str, dict[str, str]]
-    # Buckets.
+    # How many buckets were traced.
     traced: int
-    # Distinct cubins and executables.
+    # How many distinct cubins and executables were compiled, and how many came from the cache.
     compiled: int
     reused: int
     # What may make an op slow, for the user to read.
@@ -51,13 +53,14 @@ def build(
     Args:
         jobs: how many worker processes to run on this machine.
         lower_only: for TPU targets, stop at the exported modules.
+        progress: called as each job ends.
         cache: a folder or an fsspec URL in which to keep finished work.
         scheduler: the address of a Dask cluster to run the jobs on.
     """
     check_folder(out)
     ops = [spec for spec in specs if isinstance(spec, OpSpec)]
     with contextlib.closing(Builder(jobs, cache, lower_only, scheduler, progress)) as builder:
-        # Everything that can be refused is refused before anything compiles.
+        # Run the cheap checks first, so that a mistake is reported before anything compiles.
         recordings = recording_builds((spec for spec in specs if isinstance(spec, Recording)), builder)
         used = dict.fromkeys([*(spec.target for spec in ops), *(recording.target for recording in recordings)])
         builder.runner.run([*map(builder.jobs.fingerprint, used), *(recording.check for recording in recordings)])
@@ -81,7 +84,7 @@ def build(
 
 
 def _check_padding(specs: Sequence[OpSpec], builder: Builder) -> None:
-    """Fail if padding changes an op's results. A check that cannot run here returns what to tell the user instead."""
+    """Fail if padding changes an op's results. Warn about a check that cannot run here."""
     padded = [spec for spec in specs if backend_of(spec.target.platform).pads]
     builder.runner.run(jobs := [builder.jobs.check_padding(spec) for spec in padded])
     for spec, job in zip(padded, jobs, strict=True):

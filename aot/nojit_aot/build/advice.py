@@ -32,7 +32,7 @@ def advice(ops: Sequence[tuple[OpEntry, Sequence[Bucket]]], builder: Builder) ->
 
 def _findings(plan: Plan, bucket: Bucket, builder: Builder) -> Iterator[tuple[str, str, str, int]]:
     facts = builder.runner[bucket.trace].facts
-    is_tuned = "stamp" in facts  # only a bucket with a recorded tuning gets a trial trace
+    is_tuned = "stamp" in facts  # only a bucket with a saved tuning gets a trial trace
     for launch, unhinted, knob in zip(plan.launches, facts["unhinted"], facts["launch_knobs"], strict=True):
         if unhinted:
             yield _NO_HINT, launch.kernel.name, " or ".join(unhinted), 0

@@ -49,11 +49,13 @@ class Builder:
         self.runner = Runner(self._pool, self._cluster, Store(cache), progress)
 
     def close(self) -> None:
+        """Stop the workers."""
         self._pool.close()
         if self._cluster:
             self._cluster.close()
 
     def bucket(self, spec: OpSpec, variant: Variant, step: str = "trace") -> Bucket:
+        """Pair `variant` of `spec` with the job that traces it. `step` is as for `Jobs.trace`."""
         return Bucket(spec, variant, self.jobs.trace(spec, variant, step))
 
     def fingerprint(self, target: Target) -> dict[str, str]:
@@ -70,7 +72,7 @@ class Builder:
         return jobs
 
     def entry(self, spec: OpSpec, buckets: Sequence[Bucket]) -> OpEntry:
-        """Assemble an op from all of its compiled buckets, or raise the error of one that failed."""
+        """Assemble the index entry of `spec` from its compiled `buckets`, or raise the error of one that failed."""
         plans: dict[Plan, int] = {}
         variants: list[Variant] = []
         for bucket in buckets:

@@ -58,7 +58,7 @@ class Store:
     def put(self, key: str, content: bytes) -> None:
         """Store `content` under `key`."""
         if self._request("write", self._write, key, content) and self._read_was_denied:
-            # This entry exists, so a denial now cannot stand for a miss.
+            # This entry exists, so if reading it is denied too, the earlier denial was not just a miss.
             self._request("read", self._files.info, self._path(key))
             self._read_was_denied = False
 
@@ -74,7 +74,7 @@ class Store:
             return None
         if getattr(self._files, "local_file", False):
             with contextlib.suppress(OSError):
-                os.utime(path)  # pruning goes by last use
+                os.utime(path)  # pruning removes the least recently used
         return content
 
     def _write(self, key: str, content: bytes) -> bool:
@@ -96,7 +96,7 @@ class Store:
 
     @contextlib.contextmanager
     def _disabling_on_error(self, *actions: str) -> Iterator[None]:
-        """Warn and give up `actions` at their first error. A timeout ends both, so a silent server costs one wait."""
+        """Warn and disable `actions` at their first error. A timeout disables all, so a dead server costs one wait."""
         try:
             yield
         except Exception as error:  # each file system has its own exceptions

@@ -24,11 +24,13 @@ from nojit_aot.workers.job import Job
 
 @dataclass(frozen=True, kw_only=True)
 class BuildJob(Job):
+    """A job whose product has a cache key."""
+
     # Equal for jobs of one build that have the same product.
     key: str
     # Whether the key covers all that the product depends on. If not, the job runs on this machine, on every build.
     cacheable: bool
-    # The build goes on without its product, and what the compiler printed is not shown.
+    # If it fails, the build goes on. The compiler's output is not shown.
     optional: bool = False
 
 
@@ -39,18 +41,19 @@ class Jobs:
         self._toolchain, self._lower_only = toolchain, lower_only
 
     def fingerprint(self, target: Target) -> BuildJob:
+        """Make the job that describes the compiler and hardware of `target`."""
         arguments = target, self._lower_only and target.platform == "tpu"
         return self.job(str(target), target, "jobs:fingerprint", arguments, arguments)
 
     def trace(self, spec: OpSpec, variant: Variant, step: str = "trace") -> BuildJob:
-        """Make the job that traces one bucket. `step` may also be "trial_trace"."""
-        return self._running_op(spec.label(variant), spec.only(variant), step)
+        """Make the job that traces `variant` of `spec`. `step` may also be "trial_trace"."""
+        return self._op_job(spec.label(variant), spec.only(variant), step)
 
     def check_padding(self, spec: OpSpec) -> BuildJob:
         """Make the job that checks that padding does not change the op's results."""
-        return self._running_op(f"{spec.name} for {spec.target}", spec, "check_padding")
+        return self._op_job(f"{spec.name} for {spec.target}", spec, "check_padding")
 
-    def _running_op(self, subject: str, spec: OpSpec, step: str) -> BuildJob:
+    def _op_job(self, subject: str, spec: OpSpec, step: str) -> BuildJob:
         packages = spec.packages()
         sources = self._toolchain.sources(tuple(sorted({*packages, *spec.op.sources}))) if spec.op.sources else {}
         for name in (name for name, digest in sources.items() if digest == ABSENT):
@@ -62,7 +65,7 @@ class Jobs:
         return dataclasses.replace(job, cacheable=bool(sources))
 
     def compiles(self, spec: OpSpec, variant: Variant, traced: Product) -> list[BuildJob]:
-        """Make the jobs that compile one bucket, given the product of its trace."""
+        """Make the jobs that compile `variant` of `spec`, given the product of its trace."""
         label, target, packages = spec.label(variant), spec.target, spec.packages()
         return [
             self.job(label, target, "jobs:compile", arguments, program, packages if imports_op else ())
@@ -81,7 +84,14 @@ class Jobs:
         packages: tuple[str, ...] = (),
         sources: dict[str, str] | None = None,
     ) -> BuildJob:
-        """Make a job that calls `function` of the target's back end. `inputs` and `sources` go into its key."""
+        """Make a job that calls `function(*arguments)` of the back end of `target`.
+
+        Args:
+            subject: what the job works on, for its label.
+            inputs: the data that goes into its cache key, beside the toolchain.
+            packages: the op's packages, if the job runs their code.
+            sources: the hashes of the op's source, which also go into the key.
+        """
         backend, facts = PLATFORMS[target.platform], self._toolchain.facts(target.platform)
         return BuildJob(
             f"{function.partition(':')[2].replace('_', ' ')} {subject}",

@@ -31,6 +31,8 @@ _log = logging.getLogger(__name__)
 
 
 class Wanted(NamedTuple):
+    """A variant to build."""
+
     specialization: Specialization
     kind: VariantKind
     jit_code: str | None = None
@@ -63,7 +65,7 @@ def wanted_variants(kernel: KernelRecord) -> list[Wanted]:
 
 
 class RecordingBuild:
-    """The recordings of one target, merged."""
+    """Merges the recordings of one target, and builds their variants."""
 
     def __init__(self, recordings: Sequence[Recording], builder: Builder) -> None:
         toolchain = recordings[0].toolchain
@@ -81,6 +83,7 @@ class RecordingBuild:
         }
 
     def compiles(self) -> Iterator[BuildJob]:
+        """Return the compile job of every variant."""
         return (job for variants in self._variants.values() for _, job in variants)
 
     def entry(self) -> Recorded:

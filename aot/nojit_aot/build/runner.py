@@ -39,7 +39,7 @@ class Runner:
         return result
 
     def run(self, jobs: Iterable[BuildJob], keep_going: bool = False) -> tuple[int, int]:
-        """Finish the jobs. Return how many distinct ones workers ran, now or earlier, and how many the cache had.
+        """Run `jobs`. Return how many distinct ones the workers ran, now or earlier, and how many the cache had.
 
         The first failure is raised, unless `keep_going`. Then it is raised only when its product is asked for.
         """
@@ -51,19 +51,19 @@ class Runner:
             for job, entry in zip(cacheable, threads.map(self._store.get, [job.key for job in cacheable]), strict=True):
                 if entry is not None:
                     facts, _, content = entry.partition(b"\n")
-                    self._keep(job, Product(json.loads(facts), content))
+                    self._add_product(job, Product(json.loads(facts), content))
         missing = [job for job in distinct.values() if job.key not in self._results]
         self._known += len(missing)
-        # What cannot be cached may read this machine's files, so it never goes to a cluster.
-        self._make([job for job in missing if not (job.cacheable and self._cluster)], self._local, keep_going)
+        # A job that cannot be cached may read this machine's files, so it never goes to a cluster.
+        self._run_on([job for job in missing if not (job.cacheable and self._cluster)], self._local, keep_going)
         if self._cluster:
-            self._make([job for job in missing if job.cacheable], self._cluster, keep_going)
+            self._run_on([job for job in missing if job.cacheable], self._cluster, keep_going)
         for job in () if keep_going else distinct.values():
             if not job.optional:
-                self[job]
+                self[job]  # raises if it failed, now or earlier
         return len(distinct.keys() & self._ran), len(distinct.keys() - self._ran)
 
-    def _make(self, jobs: list[BuildJob], workers: Workers, keep_going: bool) -> None:
+    def _run_on(self, jobs: list[BuildJob], workers: Workers, keep_going: bool) -> None:
         failures = []
         for job, (result, output) in workers.run(jobs, keep_going or any(job.optional for job in jobs)) if jobs else ():
             if isinstance(result, Error):
@@ -74,13 +74,13 @@ class Runner:
                 _log.warning("%s:\n%s", job.label, output)
             if job.cacheable:
                 self._store.put(job.key, json.dumps(result.facts).encode() + b"\n" + result.content)
-            self._keep(job, result)
+            self._add_product(job, result)
             self._ran.add(job.key)
             self._done += 1
             self._progress(job.label, self._done, self._known)
         if failures and not keep_going:
             raise failures[0]
 
-    def _keep(self, job: BuildJob, product: Product) -> None:
+    def _add_product(self, job: BuildJob, product: Product) -> None:
         content = self.contents.setdefault(describe(product.content), product.content)
         self._results[job.key] = Product(product.facts, content)

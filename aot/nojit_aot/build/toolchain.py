@@ -1,4 +1,4 @@
-"""Measure what shapes an artifact besides its op: the compilers, their settings, and nojit's own source."""
+"""Identify what an artifact depends on besides its op: the compilers, their settings, and nojit's own source."""
 
 import contextlib
 import functools
@@ -27,7 +27,7 @@ UNUSED_BY_JOBS = ("nojit/transformers", *(f"nojit_aot/{name}" for name in ("buck
 
 
 class Toolchain:
-    """Each fact is measured once, so an instance must serve only one build."""
+    """The toolchain under an `environment`. It caches what it finds, so use a new instance for each build."""
 
     def __init__(self, environment: Mapping[str, str]) -> None:
         importlib.invalidate_caches()
@@ -39,16 +39,16 @@ class Toolchain:
         """Return the variables that steer the platform's compiler. Values are hashed, since one might be a secret."""
         prefixes = backend_of(platform).compiler_variables
         return {
-            f"${name}": _setting(name, value)[:16]
+            f"${name}": _setting_digest(name, value)[:16]
             for name, value in sorted(self.environment.items())
             if name.startswith(prefixes) and not name.startswith(_HARMLESS_VARIABLES)
         }
 
     def _facts(self, platform: str) -> dict[str, str]:
-        """Return all that shapes the platform's artifacts, whatever the op."""
+        """Return all that the platform's artifacts depend on, whatever the op."""
         backend = backend_of(platform)
         facts = {"python": f"{sys.version_info.major}.{sys.version_info.minor}", "numpy": np.__version__}
-        facts |= self.sources(("nojit", "nojit_aot")) | {name: _installed(name) for name in backend.compilers}
+        facts |= self.sources(("nojit", "nojit_aot")) | {name: _compiler_identity(name) for name in backend.compilers}
         return facts | backend.machine_facts(platform) | self.settings(platform)
 
 
@@ -58,7 +58,7 @@ def source_digests(packages: Iterable[str]) -> dict[str, str]:
 
 
 def differences(ours: Mapping[str, str], theirs: Mapping[str, str]) -> str:
-    """Describe how two sets of facts differ. The text is empty if they do not."""
+    """Describe how the facts `theirs` differ from `ours`. The text is empty if they do not."""
     pairs = ((name, ours.get(name, ABSENT), theirs.get(name, ABSENT)) for name in sorted({*ours, *theirs}))
     return "; ".join(
         f"{name} is {there[:40]} there and {here[:40]} here" for name, here, there in pairs if here != there
@@ -86,7 +86,7 @@ def _source_digest(package: str) -> str:
     return digest_of(contents)[:16] if contents else ABSENT
 
 
-def _installed(package: str) -> str:
+def _compiler_identity(package: str) -> str:
     """Identify a compiler by its version and the size of each file, since reading it all would take seconds."""
     if not (files := _files(package)):
         return ABSENT
@@ -97,8 +97,8 @@ def _installed(package: str) -> str:
     return f"{version} ({digest_of(sizes, _file_digest(files.get(f'{package}/__init__.py', Path())))[:16]})"
 
 
-def _setting(name: str, value: str) -> str:
-    """A variable such as TRITON_PTXAS_PATH counts by the content of the file that it names."""
+def _setting_digest(name: str, value: str) -> str:
+    """Hash a variable's value. For one such as TRITON_PTXAS_PATH, hash the file that it names instead."""
     content = _file_digest(Path(value)) if name.endswith("_PATH") else ABSENT
     return digest_of(value) if content == ABSENT else content
 

@@ -1,7 +1,7 @@
-"""Give a build the recorded tunings that are still valid, and report the others.
+"""Give a build the saved tunings that are still valid, and report the others.
 
-A tuning is used only if a trial trace with its knobs gives the very program that was compiled, checked and timed. So a
-stale or edited tuning costs speed, but never a build or a result.
+A tuning is used only if a trial trace with its knobs gives the same program that was compiled, checked and timed. So a
+stale or edited tuning can cost speed, but cannot fail a build or change a result.
 """
 
 import logging
@@ -19,12 +19,12 @@ _log = logging.getLogger(__name__)
 
 
 def tuned_buckets(specs: Sequence[OpSpec], builder: Builder) -> list[list[Bucket]]:
-    """Return each spec's buckets, with their recorded tunings where those are valid."""
+    """Return each spec's buckets, with their saved tunings where those are valid."""
     trials = [
         {
             name: builder.bucket(spec, replace(variant, tuning=tuning.knobs or None), "trial_trace")
             for variant in spec.variants()
-            if (tuning := (spec.recorded or {}).get(name := spell(variant.bucket))) and not tuning.finalists
+            if (tuning := (spec.saved_tunings or {}).get(name := spell(variant.bucket))) and not tuning.finalists
         }
         for spec in specs
     ]
@@ -51,14 +51,14 @@ def reason_of(error: Error) -> str:
 
 
 def _choose(spec: OpSpec, trials: dict[str, Bucket], builder: Builder) -> list[Bucket]:
-    if spec.recorded is None:
+    if spec.saved_tunings is None:
         return [builder.bucket(spec, variant) for variant in spec.variants()]
     buckets: dict[str, Bucket] = {}
     left_out: defaultdict[str, list[str]] = defaultdict(list)
     for variant in spec.variants():
         if (name := spell(variant.bucket)) not in trials:
             left_out["not tuned yet"].append(name)
-        elif reason := staleness(trials[name], spec.recorded[name], builder):
+        elif reason := staleness(trials[name], spec.saved_tunings[name], builder):
             left_out[f"stale tunings, since {reason}"].append(name)
         else:
             buckets[name] = trials[name]
@@ -68,6 +68,6 @@ def _choose(spec: OpSpec, trials: dict[str, Bucket], builder: Builder) -> list[B
     for reason, names in left_out.items():
         which = f"{len(names)} of {len(buckets)} buckets, such as {names[0]}"
         _log.warning("%s: %s. The default is built for %s; run `nojit tune`.", subject, reason, which)
-    if gone := [name for name in spec.recorded if name not in buckets]:
+    if gone := [name for name in spec.saved_tunings if name not in buckets]:
         _log.warning("%s: stale tunings for buckets that are gone, such as %r; run `nojit tune`.", subject, gone[0])
     return list(buckets.values())

@@ -1,4 +1,4 @@
-"""Read manifests, and refuse any that cannot be built with the file, the key and the likely fix."""
+"""Read and check manifests. An error names the file, the key and the likely fix."""
 
 import dataclasses
 import logging
@@ -52,15 +52,15 @@ class _Layer:
 
 
 def find_manifests(paths: Iterable[Path]) -> list[Path]:
-    """Each of `paths` is a manifest or a folder of them."""
+    """Return the manifest files at `paths`, each of which is a manifest or a folder of them."""
     files: dict[str, Path] = {}
     for path in paths:
         found = sorted(path.glob("[!.]*.[tT][oO][mM][lL]")) if path.is_dir() else [path]
         if not found:
             raise ManifestError(f"{path}: there is no manifest (*.toml) in this folder")
         for file in found:
-            if (other := files.setdefault(_composed(file.stem), file)).resolve() != file.resolve():
-                raise ManifestError(f"{file}: its ops would have the names of those in {other}; rename one")
+            if (other := files.setdefault(_nfc(file.stem), file)).resolve() != file.resolve():
+                raise ManifestError(f"{file}: its ops would have the same names as those in {other}; rename one")
     return [file for _, file in sorted(files.items())]
 
 
@@ -73,17 +73,17 @@ def read_manifests(paths: Iterable[Path], targets: Sequence[Target] = ()) -> lis
         elif (recording := read_recording(file)).is_for(targets):
             specs.append(recording)
         else:
-            _log.warning("%s is left out, since it was recorded on another GPU than those of --target.", file)
+            _log.warning("%s is left out, since --target does not name the GPU that it was recorded on.", file)
     return specs
 
 
 def read_manifest(path: Path, targets: Sequence[Target] = ()) -> list[OpSpec]:
-    """Read the ops of one manifest, with their tunings."""
+    """Read the ops of the manifest at `path`, with their saved tunings. `targets`, if any, replace its own."""
     return _with_tunings(path, parse_manifest(path, read_manifest_text(path), targets))
 
 
 def read_recording(path: Path, with_journal: bool = True) -> Recording:
-    """Read a file that `nojit record` wrote, and by default what its journal still holds."""
+    """Read the recording at `path`. With `with_journal`, add the launches that are still in its journal."""
     if not is_recording(text := read_manifest_text(path)):
         raise ManifestError(f"{path}: expected a recording, found no [recording] table; record into a file of its own")
     recording = parse_recording(path, text, _parse_toml(path, text))
@@ -113,15 +113,17 @@ def parse_manifest(path: Path, text: str, targets: Sequence[Target] = ()) -> lis
         if not manifest.ops:
             raise SchemaError("ops", "no op is named; add a table such as [ops.attention]")
         _check_limit("ops", len(manifest.ops) * len(chosen), "pairs of an op and a target", MAX_SPECS)
-        specs = [spec for name, table in _named(path, manifest.ops) for spec in _resolve(path, name, table, chosen)]
-        _check_limit("ops", sum(map(_count, specs)), "buckets in all", MAX_MANIFEST_VARIANTS)
+        specs = [
+            spec for name, table in _sorted_ops(path, manifest.ops) for spec in _resolve(path, name, table, chosen)
+        ]
+        _check_limit("ops", sum(map(_variant_count, specs)), "buckets in all", MAX_MANIFEST_VARIANTS)
         return specs
     except SchemaError as error:
         raise ManifestError(f"{path}: {error}") from None
 
 
 def _with_tunings(manifest: Path, specs: Sequence[OpSpec]) -> list[OpSpec]:
-    """Give each spec what the file beside the manifest records for it."""
+    """Attach to each spec its tunings from the file beside `manifest`."""
     try:
         tunings = read_tunings(path := tunings_path(manifest))
     except TuningError as error:
@@ -131,15 +133,16 @@ def _with_tunings(manifest: Path, specs: Sequence[OpSpec]) -> list[OpSpec]:
         for name in sorted(tunings.get(target, {}).keys() - {spec.short_name for spec in specs}):
             _log.warning("%s: stale tunings for %s: the manifest has no op %r; run `nojit tune`.", path, target, name)
 
-    def with_recorded(spec: OpSpec) -> OpSpec:
+    def with_saved(spec: OpSpec) -> OpSpec:
         if (ops := tunings.get(str(spec.target))) is None or not backend_of(spec.target.platform).tunable:
             return spec  # a target that was never tuned is not reported
-        return dataclasses.replace(spec, recorded=ops.get(spec.short_name, {} if spec.op.tuner else None))
+        return dataclasses.replace(spec, saved_tunings=ops.get(spec.short_name, {} if spec.op.tuner else None))
 
-    return [*map(with_recorded, specs)]
+    return [*map(with_saved, specs)]
 
 
 def read_manifest_text(path: Path) -> str:
+    """Return the text of the manifest or recording at `path`, checking its size and encoding."""
     try:
         text = (content := read_at_most(path, MAX_RECORDING_BYTES)).decode("utf-8-sig")
         if len(content) > MAX_MANIFEST_BYTES and not is_recording(text):
@@ -148,33 +151,35 @@ def read_manifest_text(path: Path) -> str:
     except OSError as error:
         raise ManifestError(f"{path}: {error.strerror}") from None
     except UnicodeDecodeError as error:
-        raise ManifestError(f"{path}: not UTF-8 text ({error.reason} at byte {error.start}); save it so") from None
+        raise ManifestError(
+            f"{path}: not UTF-8 text ({error.reason} at byte {error.start}); save it as UTF-8"
+        ) from None
 
 
 def _line_at(error: Exception, text: str) -> str:
-    """Escaped, since the cause is often a character that cannot be seen, such as a pasted no-break space."""
+    """Quote the line of a TOML error. It is escaped, since the cause is often invisible, such as a no-break space."""
     place = re.search(r"\(at line (\d+), column \d+\)$", str(error))
     return ": " + ascii(text.split("\n")[int(place[1]) - 1][:100]) if place else ""
 
 
-def _composed(name: str) -> str:
-    """macOS may spell an accented letter as two characters, where a server's source has one."""
+def _nfc(name: str) -> str:
+    """Normalize `name`, since macOS may spell an accented letter as two characters where a server's code has one."""
     return unicodedata.normalize("NFC", name)
 
 
-def _named(file: Path, ops: dict[str, dict[str, Any]]) -> list[tuple[str, dict[str, Any]]]:
+def _sorted_ops(file: Path, ops: dict[str, dict[str, Any]]) -> list[tuple[str, dict[str, Any]]]:
     if not file.name.isprintable():
         raise SchemaError("", f"the file's name, {file.name!r}, names its ops and must be printable; rename it")
     named: dict[str, dict[str, Any]] = {}
     for name, table in ops.items():
         if not name or not name.isprintable() or "/" in name:
             raise SchemaError(f"ops.{name!r}", "expected a printable name with no slash")
-        if named.setdefault(_composed(name), table) is not table:
+        if named.setdefault(_nfc(name), table) is not table:
             raise SchemaError(f"ops.{name}", "two ops have this name, with its accents encoded in two ways; rename one")
     return sorted(named.items())
 
 
-def _count(spec: OpSpec) -> int:
+def _variant_count(spec: OpSpec) -> int:
     return math.prod(map(len, (spec.buckets | spec.static).values()))
 
 
@@ -192,7 +197,7 @@ def _import_op(kernel: str) -> Op[Any]:
         raise ValueError(f"importing {kernel!r} raised {type(error).__name__}: {error}") from None
 
 
-def _at(path: str, kind: Any, value: object) -> Any:
+def _decode_at(path: str, kind: Any, value: object) -> Any:
     try:
         return decode(kind, value)
     except SchemaError as error:
@@ -201,14 +206,14 @@ def _at(path: str, kind: Any, value: object) -> Any:
 
 def _layer(path: str, table: dict[str, Any]) -> _Layer:
     keys = dict(table)
-    buckets = _at(f"{path}.buckets", dict[str, Any], keys.pop("buckets", {}))
-    shards = _at(f"{path}.shards", Count | None, keys.pop("shards", None))
-    open_ended = _at(f"{path}.open_ended", tuple[str, ...] | None, keys.pop("open_ended", None))
+    buckets = _decode_at(f"{path}.buckets", dict[str, Any], keys.pop("buckets", {}))
+    shards = _decode_at(f"{path}.shards", Count | None, keys.pop("shards", None))
+    open_ended = _decode_at(f"{path}.open_ended", tuple[str, ...] | None, keys.pop("open_ended", None))
     return _Layer(path, keys, buckets, shards, open_ended)
 
 
 def _overrides(path: str, tables: object) -> Iterator[tuple[str, _Layer]]:
-    for scope, table in _at(path, dict[str, dict[str, Any]], tables).items():
+    for scope, table in _decode_at(path, dict[str, dict[str, Any]], tables).items():
         if scope not in PLATFORMS:
             try:
                 parse_target(scope)
@@ -219,11 +224,12 @@ def _overrides(path: str, tables: object) -> Iterator[tuple[str, _Layer]]:
 
 
 def _resolve(file: Path, name: str, table: dict[str, Any], targets: list[Target]) -> list[OpSpec]:
+    """Apply the overrides in one op's `table`, and return its spec for each of `targets`."""
     base = _layer(f"ops.{name}", table)
     if "kernel" not in base.keys:
         raise SchemaError(f"{base.path}.kernel", 'this key is required, such as kernel = "ragged_paged_attention"')
     kernel = base.keys.pop("kernel")
-    op = _at(f"{base.path}.kernel", Annotated[str, _import_op], kernel)
+    op = _decode_at(f"{base.path}.kernel", Annotated[str, _import_op], kernel)
     overrides = dict(_overrides(f"{base.path}.on", base.keys.pop("on", {})))
 
     def layers_for(scope: str) -> list[_Layer]:
@@ -231,7 +237,7 @@ def _resolve(file: Path, name: str, table: dict[str, Any], targets: list[Target]
         scopes = (":".join(parts[: depth + 1]) for depth in range(len(parts)))
         return [base, *(overrides[scope] for scope in scopes if scope in overrides)]
 
-    # A slip in an override is reported also when its target is not being built.
+    # Report a mistake in an override even if its target is not being built.
     for scope in overrides:
         _params(op.params, layers_for(scope))
         _buckets(op.axes, layers_for(scope))
@@ -242,19 +248,19 @@ def _resolve(file: Path, name: str, table: dict[str, Any], targets: list[Target]
 def _spec(file: Path, name: str, kernel: str, target: Target, layers: list[_Layer]) -> OpSpec:
     op, base = known_op(kernel), layers[0]
     keys, buckets = _params(op.params, layers), _buckets(op.axes, layers)
-    origins = {axis: _last_to_give(layers, "buckets", axis) for axis in buckets}
+    origins = {axis: _origin(layers, "buckets", axis) for axis in buckets}
     for key in op.static_sizes:
         if isinstance(keys[key], list):
-            keys[key] = list(_sizes(_last_to_give(layers, "keys", key), keys[key]))
+            keys[key] = list(_sizes(_origin(layers, "keys", key), keys[key]))
     static = {}
     for key in op.static_sizes if backend_of(target.platform).static_shapes else ():
-        origins[key] = _last_to_give(layers, "keys", key)
+        origins[key] = _origin(layers, "keys", key)
         if keys[key] is None:
             raise SchemaError(origins[key], f"this key is required for {target}, whose shapes are static; add it")
         static[key] = _sizes(origins[key], keys[key])
-    origins = {axis: f"{origin} in {_composed(file.name)}" for axis, origin in origins.items()}
-    spec = OpSpec(f"{_composed(file.stem)}/{name}", target, kernel, keys, buckets, static, origins)
-    _check_limit(f"{base.path}.buckets", _count(spec), "combinations", MAX_VARIANTS)
+    origins = {axis: f"{origin} in {_nfc(file.name)}" for axis, origin in origins.items()}
+    spec = OpSpec(f"{_nfc(file.stem)}/{name}", target, kernel, keys, buckets, static, origins)
+    _check_limit(f"{base.path}.buckets", _variant_count(spec), "combinations", MAX_VARIANTS)
     if spec.backend_name is None:
         raise SchemaError(f"{base.path}.kernel", f"{kernel} has no back end for {target}; remove that target")
     return _with_shards(dataclasses.replace(spec, open_ended=_open_ended(op.axes, layers, target.platform)), layers)
@@ -282,7 +288,8 @@ def _with_shards(spec: OpSpec, layers: list[_Layer]) -> OpSpec:
     return spec
 
 
-def _last_to_give(layers: list[_Layer], part: str, key: str) -> str:
+def _origin(layers: list[_Layer], part: str, key: str) -> str:
+    """Return the dotted path of `key` in the last layer that sets it. `part` is "keys" or "buckets"."""
     layer = next((layer for layer in reversed(layers) if key in getattr(layer, part)), layers[0])
     return f"{layer.path}.buckets.{key}" if part == "buckets" else f"{layer.path}.{key}"
 
@@ -291,7 +298,7 @@ def _params(kind: type[Any], layers: list[_Layer]) -> dict[str, Any]:
     try:
         params = decode(kind, {key: value for layer in layers for key, value in layer.keys.items()})
     except SchemaError as error:
-        raise SchemaError(_last_to_give(layers, "keys", error.key.partition(".")[0]), error.problem) from None
+        raise SchemaError(_origin(layers, "keys", error.key.partition(".")[0]), error.problem) from None
     keys: dict[str, Any] = encode(dataclasses.asdict(params))
     return keys
 
@@ -300,15 +307,15 @@ def _buckets(axes: tuple[str, ...], layers: list[_Layer]) -> dict[str, tuple[int
     given = {axis: sizes for layer in layers for axis, sizes in layer.buckets.items()}
     for axis in given:
         if axis not in axes:
-            raise SchemaError(_last_to_give(layers, "buckets", axis), f"unknown axis; {suggest(axis, axes)}")
+            raise SchemaError(_origin(layers, "buckets", axis), f"unknown axis; {suggest(axis, axes)}")
     for axis in axes:
         if axis not in given:
-            raise SchemaError(_last_to_give(layers, "buckets", axis), f"this axis is required; add {axis} = [...]")
-    return {axis: _sizes(_last_to_give(layers, "buckets", axis), given[axis]) for axis in axes}
+            raise SchemaError(_origin(layers, "buckets", axis), f"this axis is required; add {axis} = [...]")
+    return {axis: _sizes(_origin(layers, "buckets", axis), given[axis]) for axis in axes}
 
 
 def _sizes(path: str, value: object) -> tuple[int, ...]:
-    sizes = _at(path, Count | tuple[Count, ...], value)
+    sizes = _decode_at(path, Count | tuple[Count, ...], value)
     if sizes == ():
         raise SchemaError(path, "expected at least one size, found an empty list")
     return (sizes,) if isinstance(sizes, int) else tuple(sorted(set(sizes)))

@@ -21,7 +21,7 @@ known_op = functools.cache(find_op)
 
 @dataclass(frozen=True)
 class OpSpec:
-    """Plain data, so that it can be sent to a worker."""
+    """One op for one target. It holds only plain data, so that it can be sent to a worker."""
 
     name: str
     target: Target
@@ -35,13 +35,14 @@ class OpSpec:
     shards: int = 1
     # The knobs of each tuned bucket, by its `bounds`.
     tunings: dict[tuple[int, ...], dict[str, int]] = field(default_factory=dict)
-    # What the file beside the manifest has for each bucket. A build uses those that are still valid.
-    recorded: dict[str, Tuning] | None = None
+    # Each bucket's tuning from the file beside the manifest. A build uses those that are still valid.
+    saved_tunings: dict[str, Tuning] | None = None
     # The axes whose last bucket also serves every larger size.
     open_ended: tuple[str, ...] = ()
 
     @classmethod
     def from_entry(cls, name: str, target: str, entry: OpEntry) -> "OpSpec":
+        """Return the spec that the op `name` was built from for `target`, given its `entry` in an index."""
         sizes = entry.buckets, entry.static, entry.origins, entry.signature.shards
         spec = cls(name, parse_target(target), entry.kernel, entry.params, *sizes, open_ended=entry.open_ended)
         return spec.tuned_as(entry.variants)
@@ -65,7 +66,7 @@ class OpSpec:
 
     @property
     def shard_params(self) -> Any:
-        """What one device computes."""
+        """The params of one device's shard of the op."""
         return self.op.shard(self.params, self.shards) if self.op.shard and self.shards > 1 else self.params
 
     @property
@@ -77,7 +78,7 @@ class OpSpec:
         return backend_name(self._backend)
 
     def backend(self) -> Callable[..., Any]:
-        """The host function or the JAX function. This imports its compiler."""
+        """Return the op's host function or JAX function for this target. This imports its compiler."""
         return resolve_backend(self._backend)
 
     @property
@@ -109,11 +110,12 @@ class OpSpec:
                 raise ManifestError(f"{self.label(variant)}: {place}: {error.problem}") from None
 
     def variants(self) -> Iterator[Variant]:
-        """Every combination of sizes, with nothing built yet."""
+        """Yield a variant with no artifacts for every combination of buckets and static sizes."""
         for bucket, static in itertools.product(_combinations(self.buckets), _combinations(self.static)):
             yield Variant(bucket, static, tuning=self.tuning(bucket) or None)
 
     def bounds(self, bucket: Mapping[str, int]) -> tuple[int, ...]:
+        """Return the bounds of `bucket` in the order of the op's axes, each capped at the largest built."""
         return tuple(min(bucket[axis], sizes[-1]) for axis, sizes in self.buckets.items())
 
     def open_axes(self, bucket: Mapping[str, int]) -> tuple[str, ...]:
@@ -127,27 +129,28 @@ class OpSpec:
         return {axis: range(below[axis] + steps[axis], bound + 1, steps[axis]) for axis, bound in bucket.items()}
 
     def tuning(self, bucket: Mapping[str, int]) -> dict[str, int]:
+        """Return the knobs that `bucket` is tuned with."""
         return self.tunings.get(self.bounds(bucket), {})
 
     def tuned_as(self, variants: Iterable[Variant]) -> "OpSpec":
-        """The same op with these variants' tunings, and no others."""
+        """Return a copy whose only tunings are those of `variants`."""
         tunings = {self.bounds(each.bucket): each.tuning for each in variants if each.tuning}
-        return replace(self, tunings=tunings, recorded=None)
+        return replace(self, tunings=tunings, saved_tunings=None)
 
     def only(self, variant: Variant) -> "OpSpec":
-        """The same op with one bucket."""
+        """Return a copy whose only bucket is that of `variant`."""
         buckets, static = _as_axes(variant.bucket), _as_axes(variant.static)
-        return replace(self, buckets=buckets, static=static, open_ended=self.open_axes(variant.bucket)).tuned_as(
-            [variant]
-        )
+        spec = replace(self, buckets=buckets, static=static, open_ended=self.open_axes(variant.bucket))
+        return spec.tuned_as([variant])
 
     def label(self, variant: Variant) -> str:
+        """Name the op, its target and the bucket of `variant`, for messages."""
         sizes = ", ".join(f"{axis}={size}" for axis, size in (variant.bucket | variant.static).items())
         return f"{self.name} for {self.target} ({sizes})"
 
 
 def short_name(op: str) -> str:
-    """Return the name of an op's table in its manifest: of "model/layer", "layer"."""
+    """Return the name of the table of `op` in its manifest, such as "layer" for "model/layer"."""
     return op.rpartition("/")[2]
 
 

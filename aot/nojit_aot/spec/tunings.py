@@ -1,4 +1,4 @@
-"""`<manifest>.tunings.json`: a line for each bucket, under its target and its op."""
+"""Read and write `<manifest>.tunings.json`, which has a line for each bucket, under its target and its op."""
 
 import json
 from collections.abc import Mapping
@@ -28,13 +28,15 @@ class Stamp:
 
 @dataclass(frozen=True)
 class Tuning:
+    """The result of tuning one bucket."""
+
     knobs: Knobs
     # Geometric means over the bucket's batches.
     default_us: float
     tuned_us: float
     gpu: str
     stamp: Stamp
-    # Of the steps of a log, if it was tuned on one.
+    # A hash of the logged steps, if it was tuned on a log.
     traffic: str | None = None
     # The candidates that passed screening and have still to be confirmed.
     finalists: tuple[Knobs, ...] = ()
@@ -45,10 +47,12 @@ Tunings = dict[str, dict[str, dict[str, Tuning]]]
 
 
 def short_hash(value: object) -> str:
+    """Hash `value` to 12 hexadecimal digits."""
     return digest_of(value)[:12]
 
 
 def tunings_path(manifest: Path) -> Path:
+    """Return the path of the tunings file of `manifest`."""
     return manifest.with_suffix(".tunings.json")
 
 
@@ -58,7 +62,7 @@ def spell(values: Mapping[str, int]) -> str:
 
 
 def read_tunings(path: Path) -> Tunings:
-    """Read a file of tunings. A missing file has none."""
+    """Read the tunings file at `path`. A missing file has none."""
     try:
         match json.loads(read_at_most(path, MAX_BYTES)):
             case {"format": int(version)} if version > FORMAT:
@@ -73,6 +77,7 @@ def read_tunings(path: Path) -> Tunings:
 
 
 def write_tunings(path: Path, tunings: Tunings) -> None:
+    """Replace the file at `path` with `tunings`."""
     document = {"format": FORMAT, "targets": encode(dict(sorted(tunings.items())))}
     replace_file(path, f"{_lay_out(document, levels=4)}\n".encode())
 

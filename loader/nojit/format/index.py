@@ -1,4 +1,4 @@
-"""`index.json`: everything in a bundle but its blobs."""
+"""Read and write `index.json`, which holds everything in a bundle except its blobs."""
 
 import hashlib
 import itertools
@@ -28,7 +28,7 @@ Kind = Literal["cubin", "executable", "export"]
 
 @dataclass(frozen=True)
 class Variant:
-    """What to run for one bucket: a plan on CUDA, an executable and its exported module on XLA."""
+    """What to run for one bucket: a launch plan on CUDA, an executable and its exported module on XLA."""
 
     bucket: dict[str, Count]
     # Sizes that a call must match exactly, such as `num_pages` on XLA.
@@ -37,12 +37,14 @@ class Variant:
     plan: int | None = None
     executable: Blob | None = None
     export: Blob | None = None
-    # The knobs that the plan was built with, where they are not the op's defaults.
+    # The knobs that the launch plan was built with, where they are not the op's defaults.
     tuning: dict[str, int] | None = None
 
 
 @dataclass(frozen=True)
 class OpEntry:
+    """One op, as it was built for one target."""
+
     kernel: str
     # The manifest's keys, defaults filled in.
     params: dict[str, Any]
@@ -69,7 +71,7 @@ class OpEntry:
         if len(self.variants) != count or found != set(itertools.product(*axes.values())):
             raise SchemaError("variants", "expected one for each combination of sizes")
         if any(variant.plan is not None and not 0 <= variant.plan < len(self.plans) for variant in self.variants):
-            raise SchemaError("variants", "a plan is missing")
+            raise SchemaError("variants", "a launch plan is missing")
         if self.open_ended and not (self.plans and {*self.open_ended} <= self.buckets.keys()):
             raise SchemaError("open_ended", "expected axes of an op that has launch plans")
         _check_signature(self.signature, axes)
@@ -79,6 +81,7 @@ class OpEntry:
         return list(dict.fromkeys(launch.kernel for plan in self.plans for launch in plan.launches))
 
     def artifacts(self, variant: Variant) -> Iterator[tuple[Kind, Blob]]:
+        """Yield the kind and the blob of each of `variant`'s artifacts."""
         if variant.plan is not None:
             for cubin in dict.fromkeys(launch.kernel.cubin for launch in self.plans[variant.plan].launches):
                 yield "cubin", cubin
@@ -114,16 +117,20 @@ def _can_pad(array: Array) -> bool:
 
 @dataclass(frozen=True)
 class TargetEntry:
+    """The ops and recorded kernels that were built for one target."""
+
     # The toolchain and hardware that the artifacts were built with and for.
     fingerprint: dict[str, str]
     ops: dict[str, OpEntry]
     recorded: Recorded | None = None
 
     def kernels(self) -> list[Kernel]:
+        """Return the CUDA kernels of all ops and recordings."""
         of_ops = [kernel for op in self.ops.values() for kernel in op.kernels()]
         return of_ops + [kernel for each in self.recorded_kernels().values() for kernel in each.cubins]
 
     def recorded_kernels(self) -> dict[str, RecordedKernel]:
+        """Return the recorded kernels, by the digest of their source."""
         return self.recorded.kernels if self.recorded else {}
 
     def is_lowered_only(self) -> bool:
@@ -131,6 +138,7 @@ class TargetEntry:
         return any(variant.export and not variant.executable for op in self.ops.values() for variant in op.variants)
 
     def blobs(self) -> set[Blob]:
+        """Return every blob that the target needs."""
         blobs = {blob for op in self.ops.values() for variant in op.variants for _, blob in op.artifacts(variant)}
         for each in self.recorded_kernels().values():
             blobs |= {each.source, each.table, *(kernel.cubin for kernel in each.cubins)}
@@ -138,12 +146,13 @@ class TargetEntry:
 
 
 class Index(Mapping[str, TargetEntry]):
-    """The targets of a bundle. Each is decoded when it is asked for, so a server pays for its own alone."""
+    """The targets of a bundle. Each is decoded when it is asked for, so a server decodes only its own."""
 
     def __init__(self, folder: Path, expected_digest: str | None = None) -> None:
+        """Read the index in `folder`. If `expected_digest` is given, refuse an index with any other."""
         self.folder, self._path = folder, folder / INDEX_NAME
         content, status = read_file(self._path, MAX_INDEX_BYTES)
-        # Differs after each build that publishes, even one that brings an earlier bundle back.
+        # Changes whenever a build replaces the index, even with the content of an earlier one.
         self.edition = status.st_ino, status.st_mtime_ns
         # The index holds the hash of every blob, so its own hash pins the whole bundle.
         self.digest = f"sha256:{hashlib.sha256(content).hexdigest()}"
@@ -161,7 +170,7 @@ class Index(Mapping[str, TargetEntry]):
             case {"format": int(version), "targets": dict(targets), **others} if version == 1 and not others:
                 self._targets: dict[str, object] = targets
             case {"format": int(version), "targets": dict(targets)} if version == FORMAT:
-                if content.rstrip() != _sealed(content.rstrip()[len(_HEAD % bytes(64)) :]):
+                if content.rstrip() != _with_checksum(content.rstrip()[len(_HEAD % bytes(64)) :]):
                     raise CorruptBundleError(
                         f"{self._path}: it does not match its checksum, so it was damaged, edited or reformatted; "
                         "build or copy the bundle again"
@@ -187,10 +196,10 @@ class Index(Mapping[str, TargetEntry]):
 
 
 def dump_index(targets: Mapping[str, TargetEntry]) -> bytes:
-    """Return the content of `index.json`."""
+    """Return the content of the `index.json` that holds `targets`."""
     document = json.dumps({"targets": encode(dict(sorted(targets.items())))}, separators=(",", ":"))
-    return _sealed(document.removeprefix("{").encode()) + b"\n"
+    return _with_checksum(document.removeprefix("{").encode()) + b"\n"
 
 
-def _sealed(rest: bytes) -> bytes:
+def _with_checksum(rest: bytes) -> bytes:
     return _HEAD % hashlib.sha256(rest).hexdigest().encode() + rest

@@ -90,7 +90,7 @@ def test_any_file_as_an_index(tmp_path_factory, content):
         ("cpu", "signature.rules", [{"array": "y", **_RULE}], "'y', which is not an argument"),
         ("cpu", "signature.rules", [{"array": "x", **_RULE, "low": ["at", "rows", 0]}], "cannot be checked"),
         ("cuda:sm90", "plans.0.launches.0.kernel.shared_bytes", -1, "a size for its shared memory"),
-        ("cuda:sm90", "variants.0.plan", 7, "a plan is missing"),
+        ("cuda:sm90", "variants.0.plan", 7, "a launch plan is missing"),
     ],
 )
 def test_an_index_that_contradicts_itself(built, target, path, value, message):

@@ -173,7 +173,7 @@ def test_folders(tmp_path):
         (tmp_path / name).write_text(MANIFEST if name.lower().endswith("toml") and name[0] != "." else "\0")
     specs = read_manifests([tmp_path, tmp_path / "more/../b.toml"], [parse_target("cpu")])
     assert [spec.name for spec in specs] == ["A/attention", "b/attention"]
-    with pytest.raises(ManifestError, match=r"more/b\.toml: its ops would have the names of those in"):
+    with pytest.raises(ManifestError, match=r"more/b\.toml: its ops would have the same names as those in"):
         read_manifests([tmp_path, tmp_path / "more"])
 
 

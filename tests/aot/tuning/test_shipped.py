@@ -19,9 +19,11 @@ def test_every_bucket_is_tuned_and_each_ops_first_and_last_are_still_valid():
     with contextlib.closing(Builder(1, None)) as builder:
         for spec in specs:
             buckets = [variant.bucket for variant in spec.variants()]
-            assert [name for name, each in spec.recorded.items() if not each.finalists] == list(map(spell, buckets))
+            assert [name for name, each in spec.saved_tunings.items() if not each.finalists] == list(
+                map(spell, buckets)
+            )
             for bucket in (buckets[0], buckets[-1]):
-                tuning = spec.recorded[spell(bucket)]
+                tuning = spec.saved_tunings[spell(bucket)]
                 trial = builder.bucket(spec, Variant(bucket, tuning=tuning.knobs), "trial_trace")
                 builder.runner.run([trial.trace])
                 assert staleness(trial, tuning, builder) is None, spec.name
