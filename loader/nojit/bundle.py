@@ -50,7 +50,7 @@ class Bundle(Mapping[str, LoadedOp]):
         )
 
     def preload(self) -> None:
-        """Put every artifact on the device now, so that no request waits for a load."""
+        """Put every op's artifacts on the device now, so that no request waits for a load."""
         for op in self._ops.values():
             op.preload()
 

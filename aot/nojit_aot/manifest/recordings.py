@@ -57,10 +57,12 @@ class _File:
 
 
 def is_recording(text: str) -> bool:
+    """Tell whether a manifest with this `text` is a recording."""
     return bool(re.search(r"^\s*\[\s*recording\s*]", text, re.MULTILINE))
 
 
 def journal_path(recording: Path) -> Path:
+    """Return the path of the journal that belongs to the file `recording`."""
     return recording.with_name(f"{recording.name}.journal")
 
 

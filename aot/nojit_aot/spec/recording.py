@@ -63,7 +63,7 @@ def texts_of(value: Any) -> list[str]:
 
 
 def value_of(text: str) -> Any:
-    """The inverse of `texts_of`."""
+    """Return the value that stands for `text` in the file, as the inverse of `texts_of`."""
     if not text.startswith("="):
         return text
     if text in ("=True", "=False"):
@@ -75,7 +75,7 @@ def value_of(text: str) -> Any:
 
 @dataclass(frozen=True)
 class VariantRecord:
-    """It stands for every combination of the values of its arguments and options."""
+    """A variant's table in the file. It stands for every combination of the values of its arguments and options."""
 
     arguments: dict[str, Any] = field(default_factory=dict)
     options: dict[str, Any] = field(default_factory=dict)
@@ -83,6 +83,7 @@ class VariantRecord:
     jit_code: str | None = None
 
     def count(self) -> int:
+        """Return the number of combinations."""
         return math.prod(len(texts_of(value)) for value in (*self.arguments.values(), *self.options.values()))
 
     def specializations(self) -> Iterator[tuple[Specialization, str | None]]:
@@ -93,6 +94,7 @@ class VariantRecord:
             yield specialization, code if launched == _short(specialization) else None
 
     def covers(self, other: "VariantRecord") -> bool:
+        """Tell whether every combination of `other` is also one of these."""
         return all(
             ours.keys() == theirs.keys() and all({*texts_of(ours[name])} >= {*texts_of(theirs[name])} for name in ours)
             for ours, theirs in ((self.arguments, other.arguments), (self.options, other.options))
@@ -101,6 +103,8 @@ class VariantRecord:
 
 @dataclass
 class KernelRecord:
+    """All that a recording says about one kernel."""
+
     name: str
     package: str
     definitions: dict[str, Definition]
@@ -108,10 +112,11 @@ class KernelRecord:
     steady: dict[str, int] | None = None
     variants: list[VariantRecord] = field(default_factory=list)
     choices: list[Choice] = field(default_factory=list)
-    # What a person wrote in the kernel's part of the file.
+    # The user's comments in the kernel's part of the file.
     comments: list[str] = field(default_factory=list)
 
     def merge(self, other: "KernelRecord") -> None:
+        """Add the variants and autotune choices of `other`, a record of the same kernel."""
         self.definitions |= other.definitions
         self.comments += other.comments
         if other.steady is not None:
@@ -132,6 +137,8 @@ class KernelRecord:
 
 @dataclass
 class Recording:
+    """The kernels of one recording, and the toolchain that compiled them."""
+
     # Its file's name, for messages.
     origin: str
     # None until a kernel has been recorded.
@@ -141,6 +148,7 @@ class Recording:
     comments: list[str] = field(default_factory=list)
 
     def target(self) -> Target:
+        """Return the target that it was recorded on, or raise `ManifestError`."""
         if self.toolchain is None:
             raise ManifestError(f"{self.origin}: no kernel has been recorded in it; record one, or remove the file")
         if (chip := self.toolchain.arch) not in CUDA_ARCHS:
@@ -160,6 +168,7 @@ class Recording:
         self.kernels.setdefault(source_digest(kernel.definitions), empty).merge(kernel)
 
     def observe(self, seen: Observation) -> None:
+        """Merge in `seen`, one line of a journal."""
         kernel = KernelRecord(seen.name, seen.package, seen.definitions, seen.steady)
         kernel.choices += [seen.choice] if seen.choice else []
         if launch := seen.specialization:
