@@ -75,9 +75,11 @@ def first_seconds(name: str) -> float:
 
 @contextlib.contextmanager
 def skipping_launches():
-    from triton.runtime import JITFunction, KernelInterface
+    from triton.runtime import Autotuner, Heuristics, JITFunction, KernelInterface
 
-    patched = [(kind, kind.__getitem__) for kind in (JITFunction, KernelInterface) if "__getitem__" in vars(kind)]
+    # While nojit serves, each of the first three has a `__getitem__` of its own.
+    kinds = Autotuner, Heuristics, JITFunction, KernelInterface
+    patched = [(kind, kind.__getitem__) for kind in kinds if "__getitem__" in vars(kind)]
     for kind, _ in patched:
         kind.__getitem__ = lambda kernel, grid: lambda *args, **kwargs: None
     yield

@@ -186,6 +186,15 @@ def test_sparse(load, tmp_path):
         assert binding.bind(signature, arguments).items() & {("width", 64), ("tokens", 100)}
 
 
+def test_no_recorded_kernel_is_served_before_the_clock_starts(load):
+    from nojit.triton.serving import TritonServing
+
+    programs = load("recorded_programs")
+    with TritonServing(pytest.fail, strict=True, exact=False, misses=None), load("recorded").skipping_launches():
+        for kernel in (programs.PLAIN, programs.TUNED, programs.TUNED.fn):
+            assert kernel[(1,)]() is None
+
+
 def test_startup(load):
     benchmark = load("startup")
     (spec,) = read_manifest(ROOT / "shapes/llama3-8b.toml", [parse_target("cuda:sm90")])
