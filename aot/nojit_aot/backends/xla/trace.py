@@ -16,16 +16,19 @@ from nojit.xla import convention
 from nojit.xla.chips import CHIPS
 from nojit.xla.padding import bucket_values
 from nojit_aot.backends.xla.inline import XlaTracing, whole_function
+from nojit_aot.backends.xla.pallas_private import interpreting_pallas
 from nojit_aot.errors import BuildError
 from nojit_aot.spec import OpSpec
 
 
 def bucket_function(spec: OpSpec, variant: Variant, on_cpu: bool = False) -> Callable[..., tuple[Any, ...]]:
     """Return the op's function for `variant`. With `on_cpu`, its Pallas kernels are interpreted on any target."""
-    whole = whole_function(spec.op, spec.params, XlaTracing(spec.target, variant.bucket, spec.shards, on_cpu))
+    xla = XlaTracing(spec.target, variant.bucket, spec.shards, on_cpu)
+    whole = whole_function(spec.op, spec.params, xla)
 
     def function(*arguments: Any) -> tuple[Any, ...]:
-        results = whole(*arguments)
+        with interpreting_pallas() if xla.interpret else contextlib.nullcontext():
+            results = whole(*arguments)
         _check_results(spec, variant, results)
         return tuple(results)
 
