@@ -92,7 +92,7 @@ def load(
         device: the one device to run on: an index, "cuda:1", or a torch or JAX device.
         digest: refuse any bundle but the one with this digest, as `nojit inspect` prints it.
         check: also check the values in index arrays on every call, which waits for the device.
-        allow_compile: on a TPU, compile the exported modules of a bundle that has no executables.
+        allow_compile: on `tpu` and `cpu`, compile the exported modules if the executables are missing or do not fit.
     """
     folder = find_bundle(path)
     index, target, entry, runtime, blobs = read_target(folder, target, digest, Options(device, check, allow_compile))

@@ -1,7 +1,30 @@
 """The TPU generations, as JAX and libtpu name them."""
 
 import math
-from typing import NamedTuple
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+Extents = tuple[int, ...]
+
+# In a slice of several hosts, each has these chips.
+_HOST_OF_LARGE_SLICE = (2, 2, 1)
+
+
+class Slice(NamedTuple):
+    """The TPU chips that one JAX program runs on, in all of its processes."""
+
+    chip: str
+    extents: Extents
+    hosts: int
+    devices: int
+
+    @property
+    def topology(self) -> str:
+        axes = CHIPS[self.chip].axes if self.chip in CHIPS else 3
+        return "x".join(map(str, self.extents[:axes]))
+
+    def __str__(self) -> str:
+        return f"a {self.topology} slice (devices: {self.devices}, hosts: {self.hosts})"
 
 
 class Chip(NamedTuple):
@@ -15,8 +38,16 @@ class Chip(NamedTuple):
     cores_per_device: int = 1
     devices_per_chip: int = 1
 
+    @property
+    def axes(self) -> int:
+        return len(self.slices[0].split("x"))
+
     def device_count(self, topology: str) -> int:
         return math.prod(extents(topology)) * self.devices_per_chip
+
+    def host_extents(self, whole: Extents) -> Extents:
+        """Return the chips of one host, in a slice of the extents `whole`."""
+        return whole if whole in map(extents, self.slices) else _HOST_OF_LARGE_SLICE
 
 
 CHIPS = {
@@ -28,10 +59,24 @@ CHIPS = {
 }
 
 
-def extents(topology: str) -> tuple[int, ...]:
+def extents(topology: str) -> Extents:
     """Return the number of chips along each of three axes: "2x4" gives (2, 4, 1)."""
     return (*map(int, topology.split("x")), 1)[:3]
 
 
 def chip_of(device_kind: str) -> str:
     return next((name for name, chip in CHIPS.items() if device_kind in chip.kinds), device_kind)
+
+
+def named_slice(name: str, topology: str) -> Slice:
+    """Return the slice that a target is built for. Without a `topology`, that is the smallest of the chip `name`."""
+    chip = CHIPS[name]
+    whole = extents(topology := topology or chip.slices[0])
+    return Slice(name, whole, math.prod(whole) // math.prod(chip.host_extents(whole)), chip.device_count(topology))
+
+
+def slice_of(devices: Sequence[Any]) -> Slice:
+    """Return the slice that these JAX `devices` make up."""
+    whole = tuple(len(set(axis)) for axis in zip(*(device.coords for device in devices), strict=True))
+    hosts = len({device.process_index for device in devices})
+    return Slice(chip_of(devices[0].device_kind), whole, hosts, len(devices))

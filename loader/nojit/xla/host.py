@@ -11,8 +11,12 @@ PCI_DEVICES = Path("/sys/bus/pci/devices")
 CPU_INFO = Path("/proc/cpuinfo")
 
 _GOOGLE = "0x1ae0"
-# v4, v5p, v5e, v6e and 7x. The vendor id is not enough: cloud network cards and disks have it too.
-_TPU_PCI_IDS = {"0x005e", "0x0062", "0x0063", "0x006f", "0x0076"}
+# v2 and v3, an unnamed one, v4, v5p, v5e, v6e, 7x, 8i and 8t. Cloud network cards and disks have the same vendor.
+_TPU_PCI_IDS = {"0x0027", "0x0056", "0x005e", "0x0062", "0x0063", "0x006f", "0x0076", "0x0083", "0x007c"}
+# The PCI class of processing accelerators, by which a later TPU is known.
+_ACCELERATOR = "0x12"
+# JAX gives libtpu this flag on a TPU host, and nowhere else.
+_LAUNCH_BARRIER = "--xla_tpu_use_enhanced_launch_barrier"
 # The x86 and Arm extensions that a compiler emits by itself, as Linux names them.
 _INSTRUCTION_SETS = re.compile(
     r"(sse|ssse|avx|amx|apx|bmi|fma|asimd|sve).*|pni|abm|adx|f16c|gfni|movbe|popcnt|xop|atomics|bf16|fphp|i8mm|sha3"
@@ -20,9 +24,13 @@ _INSTRUCTION_SETS = re.compile(
 
 
 def has_tpu() -> bool:
+    def read(file: Path) -> str:
+        return file.read_text().strip() if file.exists() else ""
+
     return any(
-        vendor.read_text().strip() == _GOOGLE and vendor.with_name("device").read_text().strip() in _TPU_PCI_IDS
-        for vendor in PCI_DEVICES.glob("*/vendor")
+        read(folder / "device") in _TPU_PCI_IDS or read(folder / "class").startswith(_ACCELERATOR)
+        for folder in PCI_DEVICES.glob("*")
+        if read(folder / "vendor") == _GOOGLE
     )
 
 
@@ -54,3 +62,9 @@ def libtpu_version() -> str | None:
         with chosen.open("rb") as library:
             return f"sha256:{hashlib.file_digest(library, 'sha256').hexdigest()}"
     return package.version if package else None
+
+
+def libtpu_flags() -> str:
+    """Return $LIBTPU_INIT_ARGS as it would be on a TPU host, once JAX has been imported."""
+    flags = os.environ.get("LIBTPU_INIT_ARGS", "")
+    return flags if _LAUNCH_BARRIER in flags else f"{flags} {_LAUNCH_BARRIER}=true".strip()

@@ -1,18 +1,22 @@
 """The loader's use of JAX's private interfaces.
 
 The public ones fall short: `deserialize_and_load` runs an executable only on the device ids that it was built with,
-importing `jax.extend` takes as long as importing the loader, and nothing sets up LAPACK without a compile.
+importing `jax.extend` takes as long as importing the loader, nothing sets up LAPACK without a compile, and a `Compiled`
+cannot tell us when its arguments' types are new.
 """
 
 import io
 import pickle
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
-from jax._src import compiler, core
+from jax._src import compiler, core, tree_util
+from jax._src.interpreters import pxla
 from jax.experimental import serialize_executable
-from jaxlib import cpu_sparse, lapack
+from jaxlib import _jax, cpu_sparse, lapack
+
+from nojit.errors import IncompatibleBundleError
 
 
 def is_tracing() -> bool:
@@ -35,10 +39,39 @@ def dump_executable(compiled: jax.stages.Compiled, devices: Sequence[Any]) -> by
 def load_executable(content: bytes, devices: Sequence[Any]) -> jax.stages.Compiled:
     """Load an executable onto `devices`. This unpickles `content`, so check it against its hash first."""
     built_ids, payload, in_tree, out_tree = pickle.loads(content)
+    # A TPU's program asserts the coordinates of its chips, so on other chips it would halt the core.
+    if devices[0].platform == "tpu" and (ids := [device.id for device in devices]) != built_ids:
+        raise IncompatibleBundleError(
+            f"built for the TPU devices {built_ids}, and cannot move to {ids}; build for this machine's slice"
+        )
     fields = _Unpickler(payload, dict(zip(built_ids, devices, strict=True))).load()
     # JAX 0.12 puts a version first, and the constants that the function closes over last.
     unloaded, arguments, no_kwargs, constants = fields[1:5] if len(fields) > 3 else (*fields, [])
     return jax.stages.Compiled(unloaded.load(), constants, in_tree.unflatten(arguments), out_tree, no_kwargs=no_kwargs)
+
+
+def executable_types(compiled: jax.stages.Compiled) -> list[Any]:
+    """Return the shape and dtype of each argument and result. `out_info` takes as long as a small load."""
+    executable: Any = compiled._executable
+    return [*jax.tree.leaves(compiled.args_info), *executable.out_avals]
+
+
+def guarded_call(compiled: jax.stages.Compiled, check: Callable[..., Sequence[Any]]) -> Callable[..., Sequence[Any]]:
+    """Return a function that calls `compiled` with the leaves of its arguments, through JAX's C++ dispatch.
+
+    `check` gets the arguments whenever their structure, dtypes, shapes or shardings are new. It must raise, or return
+    their leaves in order.
+    """
+    direct: Any = compiled._executable.create_cpp_call(compiled._params)
+    if direct is None:  # JAX runs a program with effects from Python
+        return lambda *arguments: compiled(*check(*arguments))
+
+    def on_miss(*arguments: Any) -> Any:
+        return direct._cache_miss(*check(*arguments))
+
+    keys, registry = pxla.JitGlobalCppCacheKeys(), tree_util.dispatch_registry
+    call: Callable[..., Any] = _jax.pjit("nojit", None, on_miss, [], [], keys, registry, pxla.cc_shard_arg)
+    return call
 
 
 class _Unpickler(serialize_executable._JaxPjrtUnpickler):

@@ -30,12 +30,16 @@ class Fit:
     def live(self) -> tuple[slice, ...]:
         return tuple(map(slice, self.shape))
 
+    @property
+    def is_padded(self) -> bool:
+        return self.shape != self.bucket_shape
+
     def pad(self, given: Any) -> NDArray[Any]:
         """Return `given` padded. Copy it unless it is `Borrowed`, since XLA may write to it or read it later."""
-        if isinstance(given, Borrowed) and self.shape == self.bucket_shape:
+        if isinstance(given, Borrowed) and not self.is_padded:
             return np.asarray(given).reshape(self.shape)
         padded = np.empty(self.bucket_shape, given.dtype)
-        if self.shape != self.bucket_shape:
+        if self.is_padded:
             padded.fill(self.array.pad)
         padded[self.live] = np.asarray(given).reshape(self.shape)
         return padded

@@ -2,17 +2,17 @@
 
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from importlib.util import find_spec
 from typing import Any
 
-from nojit.errors import ArgumentError
+from nojit.errors import ArgumentError, IncompatibleBundleError
 from nojit.format.blobs import Blob
 from nojit.format.index import OpEntry, TargetEntry
 from nojit.op import LoadedOp
 from nojit.runtime import Options, Runtime
 from nojit.xla import forks, host
-from nojit.xla.chips import CHIPS, chip_of
+from nojit.xla.chips import CHIPS, Slice, named_slice, slice_of
 
 # JAX takes most of a second to import, so the modules that need it are imported once a platform is chosen.
 
@@ -30,7 +30,7 @@ def find_runtime(platform: str, options: Options) -> Runtime | str:
 
     forks.claim_process()
     try:
-        devices = jax.local_devices(backend=platform)
+        devices, all_devices = jax.local_devices(backend=platform), jax.devices(platform)
     except RuntimeError as error:
         hint = '; install the `tpu` extra: pip install "nojit[tpu]"' * (platform == "tpu" and not host.libtpu_version())
         return _Unusable(f"JAX cannot open its {platform} back end: {error}{hint}")
@@ -40,7 +40,7 @@ def find_runtime(platform: str, options: Options) -> Runtime | str:
         raise ArgumentError(
             f"device: expected a {platform} device from 0 to {len(devices) - 1}, found {options.device}"
         )
-    return XlaRuntime(devices, index, options)
+    return XlaRuntime(devices, all_devices, index, options, slice_of(all_devices) if platform == "tpu" else None)
 
 
 def _parse_device(device: Any) -> tuple[str | None, int]:
@@ -69,52 +69,114 @@ class _Unusable:
 
 @dataclass(frozen=True)
 class XlaRuntime:
+    # This process's devices, and those of all processes.
     devices: list[Any]
+    all_devices: list[Any]
     first: int
     options: Options
+    # None on a CPU.
+    tpus: Slice | None
+    # The targets that were accepted only because `allow_compile` lets their modules be compiled here.
+    _to_compile: set[str] = field(default_factory=set)
 
     def refusal(self, target: str, entry: TargetEntry) -> str | None:
-        from nojit.xla import fingerprint
-
-        device = self.devices[self.first]
-        chip = chip_of(device.device_kind) if device.platform == "tpu" else None
-        if chip and (reason := self._other_slice(target, chip)):
+        if reason := self._other_hardware(target) or self._too_few_devices(entry):
             return reason
-        if reason := self._too_few_devices(entry):
-            return reason
-        if all(variant.executable for op in entry.ops.values() for variant in op.variants):
-            return fingerprint.mismatch(entry.fingerprint, fingerprint.take(chip))
-        if self.options.allow_compile:
-            return None
-        return (
-            "it was built with --lower-only and has no executables; build it with libtpu installed, "
-            "or pass allow_compile=True to compile it while it loads"
-        )
+        if (reason := self._unusable_executables(target, entry)) is None:
+            self._report_flags(target, entry)
+        elif self.options.allow_compile:
+            _warn("compiling %s while it loads: %s", target, reason)
+            self._to_compile.add(target)
+        else:
+            return f"{reason}, or pass allow_compile=True to compile it while it loads"
+        return None
 
     def open(self, target: str, name: str, entry: OpEntry, blobs: Mapping[Blob, bytes]) -> LoadedOp:
         from nojit.xla.custom_calls import load_custom_calls
         from nojit.xla.op import XlaOp
-        from nojit.xla.trees import TreeOp, has_trees
 
         for blob in filter(None, (variant.export or variant.executable for variant in entry.variants)):
             load_custom_calls(name, blobs[blob])
-        kind = TreeOp if has_trees(entry.signature) else XlaOp
-        op = kind(name, entry, blobs, self.devices[self.first :][: entry.signature.shards], self.options.check)
-        if not all(variant.executable for variant in entry.variants):
-            op.preload()  # after `load`, nothing compiles
+        devices = self._devices_for(entry.signature.shards)
+        if target not in self._to_compile:
+            op = XlaOp(name, entry, blobs, devices, self.options.check)
+            try:
+                # A CPU's fingerprint is all that its executables need. Only libtpu knows what a TPU's need.
+                if self.tpus:
+                    op.preload()
+                return op
+            except IncompatibleBundleError as error:
+                if not self.options.allow_compile:
+                    raise IncompatibleBundleError(f"{error}, or pass allow_compile=True") from error.__cause__
+                _warn("compiling %s while it loads: %s", name, error)
+        modules = replace(entry, variants=tuple(replace(variant, executable=None) for variant in entry.variants))
+        op = XlaOp(name, modules, blobs, devices, self.options.check)
+        op.preload()  # after `load`, nothing compiles
         return op
 
-    def _too_few_devices(self, entry: TargetEntry) -> str | None:
-        shards, found = max((op.signature.shards for op in entry.ops.values()), default=1), self.devices[self.first :]
-        if shards <= len(found):
-            return None
-        hint = f"; set JAX_NUM_CPU_DEVICES={self.first + shards}" if found[0].platform == "cpu" else ""
-        return f"built for {shards} devices, found {len(found)} from {found[0]} on{hint}"
+    def _devices_for(self, count: int) -> list[Any]:
+        """Return `count` devices if there are so many: this process's, from the first on, or those of all processes."""
+        own = self.devices[self.first :][:count]
+        return self.all_devices if len(own) < count == len(self.all_devices) and self.first == 0 else own
 
-    def _other_slice(self, target: str, chip: str) -> str | None:
-        _, built, topology, *_ = *target.split(":"), "", ""
-        if built != chip:
-            return f"built for a TPU {built}, found a {chip}; add tpu:{chip} to the manifest's targets"
-        if topology and (count := CHIPS[chip].device_count(topology)) != len(self.devices):
-            return f"built for a {topology} slice of {count} devices, found {len(self.devices)}"
+    def _too_few_devices(self, entry: TargetEntry) -> str | None:
+        for count in sorted({op.signature.shards for op in entry.ops.values()}, reverse=True):
+            if len(found := self._devices_for(count)) < count:
+                everywhere = f", and {len(self.all_devices)} in all processes" * (self.all_devices != self.devices)
+                hint = "" if self.tpus else f"; set JAX_NUM_CPU_DEVICES={self.first + count}"
+                return f"built for {count} devices, found {len(found)} from {found[0]} on{everywhere}{hint}"
         return None
+
+    def _other_hardware(self, target: str) -> str | None:
+        """Say why not even the target's modules are for this machine, or return None."""
+        if self.tpus is None:
+            return None
+        found, (chip, topology) = self.tpus, _chip_and_topology(target)
+        if found.chip not in CHIPS:
+            return f'found a {found.chip}, which this nojit does not know; upgrade nojit, or pass target="cpu"'
+        if chip != found.chip:
+            return f"built for a TPU {chip}, found a {found.chip}; {_what_to_add(found)}"
+        if topology and (built := named_slice(chip, topology))._replace(hosts=found.hosts) != found:
+            hint = "; call jax.distributed.initialize() before nojit.load on every host" * (built.hosts > found.hosts)
+            return f"built for {built}, found {found}; {_what_to_add(found)}{hint}"
+        return None
+
+    def _unusable_executables(self, target: str, entry: TargetEntry) -> str | None:
+        from nojit.xla import fingerprint
+
+        if not all(variant.executable for op in entry.ops.values() for variant in op.variants):
+            return "it was built with --lower-only and has no executables; build it with libtpu installed"
+        if self.tpus and (built := named_slice(*_chip_and_topology(target))) != self.tpus:
+            return f"built for {built}, found {self.tpus}; {_what_to_add(self.tpus)}"
+        if self.tpus and self.first:
+            return "a TPU executable runs only on the devices that it was built for, from tpu:0 on; leave device= out"
+        return fingerprint.mismatch(entry.fingerprint, fingerprint.take(self.tpus.chip if self.tpus else None))
+
+    def _report_flags(self, target: str, entry: TargetEntry) -> None:
+        from nojit.xla import fingerprint
+
+        if flags := fingerprint.differing_flags(entry.fingerprint):
+            _warn(
+                "$LIBTPU_INIT_ARGS differs from that of the build of %s in %s. Its executables keep the build's "
+                "compiler flags; build with this value to change them.",
+                target,
+                ", ".join(flags),
+            )
+
+
+def _chip_and_topology(target: str) -> tuple[str, str]:
+    chip, _, topology = target.partition(":")[2].partition(":")
+    return chip, topology
+
+
+def _what_to_add(found: Slice) -> str:
+    if named_slice(found.chip, found.topology) != found:
+        return "no target has this arrangement of hosts and devices; serve from a slice that one has"
+    topology = f":{found.topology}" * (found != named_slice(found.chip, ""))
+    return f"add tpu:{found.chip}{topology} to the manifest's targets"
+
+
+def _warn(message: str, *arguments: object) -> None:
+    from nojit.log import logger  # late: by now JAX has paid for `logging`
+
+    logger.warning(message, *arguments)

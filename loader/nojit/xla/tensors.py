@@ -16,7 +16,16 @@ from nojit.format.signature import Signature
 from nojit.xla.padding import Borrowed
 
 
-def any_tensor(values: Iterable[Any]) -> bool:
+class TensorsFound(Exception):
+    """A call has torch tensors, so it must go through `call_with_tensors`."""
+
+
+def refuse_tensors(values: Iterable[Any]) -> None:
+    if _any_tensor(values):
+        raise TensorsFound
+
+
+def _any_tensor(values: Iterable[Any]) -> bool:
     torch = sys.modules.get("torch")  # a caller that has not imported it has no tensors
     return torch is not None and any(isinstance(value, torch.Tensor) for value in values)
 
@@ -30,7 +39,7 @@ def call_with_tensors(
     """
     from nojit.tensors import to_torch
 
-    tensors = {name: value for name, value in named.items() if any_tensor([value])}
+    tensors = {name: value for name, value in named.items() if _any_tensor([value])}
     written = [result.name for result in signature.results]
     arrays = {name: _as_array(name, tensor) for name, tensor in tensors.items()}
     _check_writable({name: tensors[name] for name in written if name in tensors}, arrays)

@@ -1,24 +1,16 @@
-"""Ops over pytrees. A leaf is an array of the signature, named by its path: "weights.layers.0.up"."""
+"""Pytrees as arguments and results. A leaf is an array of the signature, named by its path: "weights.layers.0.up"."""
 
-import dataclasses
 import functools
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import jax
 
-from nojit.binding import name_arguments
-from nojit.errors import ArgumentError, naming_errors
-from nojit.format.schema import suggest
-from nojit.format.signature import Signature
-from nojit.xla.forks import check_not_forked
-from nojit.xla.op import XlaOp
+from nojit.binding import name_arguments, parameter_names
+from nojit.format.signature import Array, Signature
 
 SEPARATOR = "."
-
-
-def has_trees(signature: Signature) -> bool:
-    return any(SEPARATOR in array.name for array in (*signature.arrays, *signature.results))
 
 
 def named_leaves(trees: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
@@ -33,39 +25,48 @@ def fill(root: str, tree: Any, leaves: Mapping[str, Any]) -> Any:
     return jax.tree.unflatten(structure, [leaves[name] for name in _names(root, structure)])
 
 
-class TreeOp(XlaOp):
-    """An op that takes any pytrees whose paths match its arrays' names. A donated tree keeps its container types."""
+class Nesting:
+    """How a caller's arguments and results make up those of `signature`. If `flat`, they are the same."""
 
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        with naming_errors(self.name):
-            trees = name_arguments(self._roots, args, kwargs)
-        results = self.flat(**dict(named_leaves(trees)))
-        names = [result.name for result in self.signature.results]
-        leaves = dict(zip(names, results if len(names) > 1 else [results], strict=True))
-        nested = [
-            fill(root, trees[root], leaves) if root in trees else _nest(branch)
-            for root, branch in _branches(leaves).items()
-        ]
-        return nested[0] if len(nested) == 1 else tuple(nested)
+    def __init__(self, signature: Signature, flat: bool) -> None:
+        self._signature = signature
+        self._flat = flat or not any(SEPARATOR in array.name for array in (*signature.arrays, *signature.results))
+        roots = {self.root_of(array): array for array in signature.arrays}
+        # The signature as the caller sees it, with one array to stand for each tree.
+        self._roots = replace(signature, arrays=tuple(replace(array, name=root) for root, array in roots.items()))
+        self.parameters = parameter_names(self._roots, ())
 
-    def place(self, name: str, tree: Any) -> Any:
-        """Put `tree`, the argument called `name`, on the op's devices, so that no call has to copy it."""
-        check_not_forked()
-        for leaf, _ in named_leaves({name: tree}):
-            if leaf not in self.shardings:
-                raise ArgumentError(f"{self.name}: there is no argument {leaf!r}; {suggest(leaf, self.shardings)}")
-        return jax.device_put(tree, fill(name, tree, self.shardings))
+    def root_of(self, array: Array) -> str:
+        """Return the name of the argument or result that holds `array`."""
+        return array.name if self._flat else array.name.partition(SEPARATOR)[0]
 
-    @property
-    def flat(self) -> Callable[..., Any]:
-        return super().__call__
+    def names(self, trees: Mapping[str, Any]) -> list[str]:
+        """Return the names of the leaves of `trees`."""
+        return [name for name, _ in named_leaves(trees)]
 
-    @functools.cached_property
-    def _roots(self) -> Signature:
-        """The signature as the caller sees it, with one array to stand for each tree."""
-        roots = {array.name.partition(SEPARATOR)[0]: array for array in self.signature.arrays}
-        arrays = tuple(dataclasses.replace(array, name=root) for root, array in roots.items())
-        return dataclasses.replace(self.signature, arrays=arrays)
+    def leaves(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
+        """Return a call's leaves by name. Raise if one is missing, or unknown."""
+        trees = name_arguments(self._roots, args, kwargs)
+        return trees if self._flat else name_arguments(self._signature, (), dict(named_leaves(trees)))
+
+    def nest_function(self, trees: Mapping[str, Any]) -> Callable[[Sequence[Any]], Any]:
+        """Return a function from the signature's results to those of a call with the arguments `trees`."""
+        positions = {result.name: at for at, result in enumerate(self._signature.results)}
+        nested: list[Any] = list(positions.values())
+        if not self._flat:
+            branches = _branches(positions).items()
+            nested = [fill(root, trees[root], positions) if root in trees else _nest(rest) for root, rest in branches]
+        order, structure = jax.tree.flatten(nested[0] if len(nested) == 1 else tuple(nested))
+        if order == sorted(order):
+            return functools.partial(jax.tree.unflatten, structure)
+        return lambda results: jax.tree.unflatten(structure, [results[at] for at in order])
+
+    def through_leaves(
+        self, function: Callable[[dict[str, Any]], Sequence[Any]], args: Sequence[Any], kwargs: Mapping[str, Any]
+    ) -> Any:
+        """Make a call through `function`, which takes the leaves by name and returns the signature's results."""
+        results = function(self.leaves(args, kwargs))
+        return self.nest_function(name_arguments(self._roots, args, kwargs))(results)
 
 
 @functools.lru_cache(maxsize=1024)

@@ -109,7 +109,7 @@ def test_requirements_follow_the_fingerprints(folder):
 
     assert on_tpu("0.0.41") == [*pins, "libtpu==0.0.41; sys_platform == 'linux'"]
     assert on_tpu("sha256:00") == pins
-    assert requirements({"tpu:v6e": index["tpu:v6e"]}) == [f"nojit[jax]{NOJIT}", "jax>=0.10.2"]
+    assert requirements({"tpu:v6e": index["tpu:v6e"]}) == [f"nojit[jax]{NOJIT}", "jax>=0.10.2,<0.12"]
     assert requirements({"cuda:sm90": TargetEntry({"triton": "3.6.0"}, {})}) == [f"nojit{NOJIT}"]
 
 

@@ -6,6 +6,7 @@ import torch
 import nojit
 from nojit.format.dtypes import ITEMSIZES
 from nojit.tensors import to_torch
+from nojit.xla.padding import Fit
 from nojit.xla.tensors import _as_array
 from support.xla_ops import TABLES, compiles, specs_of, store_example, store_reference, write_bundle
 
@@ -36,8 +37,8 @@ def test_tensors_come_back_as_tensors_and_are_updated_in_place(store, rows):
 
 
 def test_only_a_tensor_that_is_written_or_padded_is_copied(store, monkeypatch):
-    put, device_put = [], jax.device_put
-    monkeypatch.setattr(jax, "device_put", lambda array, where: put.append(array) or device_put(array, where))
+    put, pad = [], Fit.pad
+    monkeypatch.setattr(Fit, "pad", lambda fit, given: put.append(pad(fit, given)) or put[-1])
 
     def shared(rows):
         tensors = as_tensors(store_example(rows, 3))

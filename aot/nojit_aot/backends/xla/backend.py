@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
+from packaging.version import Version
 
 from nojit.format.blobs import describe
 from nojit.format.index import TargetEntry, Variant
@@ -42,7 +43,9 @@ class _Xla:
     def requirements(self, entry: TargetEntry) -> set[str]:
         built = entry.fingerprint
         if entry.is_lowered_only():
-            return {f"jax>={built['jax']}"}
+            # JAX loads an export for six months, and has had a minor release about every three.
+            major, minor, *_ = Version(built["jax"]).release
+            return {f"jax>={built['jax']},<{major}.{minor + 2}"}
         pins = {f"jax=={built['jax']}", f"jaxlib=={built['jaxlib']}"}
         # A library from TPU_LIBRARY_PATH is known only by its hash, so pip cannot provide it.
         if built.get("libtpu", "")[:1].isdigit():

@@ -10,7 +10,7 @@ import jax
 from nojit.format.index import Variant
 from nojit.format.signature import Signature
 from nojit.xla import convention
-from nojit.xla.fingerprint import take
+from nojit.xla.fingerprint import take, without_libtpu
 from nojit.xla.jax_private import cpu_custom_calls, dump_executable
 from nojit_aot.authoring.targets import Target
 from nojit_aot.backends.xla.devices import require_libtpu, topology_arguments, use_only_the_cpu
@@ -24,7 +24,7 @@ def fingerprint(target: Target, lower_only: bool) -> dict[str, str]:
         return take(None)
     topology_arguments(target)  # an impossible slice is refused before anything compiles
     if lower_only:
-        return {key: value for key, value in take(target.chip).items() if key != "libtpu"}
+        return without_libtpu(take(target.chip))
     require_libtpu(target)
     return take(target.chip)
 

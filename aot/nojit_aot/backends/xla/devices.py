@@ -61,5 +61,6 @@ def _cpu_devices(count: int) -> list[Any]:
 @functools.cache
 def _compile_only_devices(target: Target) -> list[Any]:
     require_libtpu(target)
+    os.environ["LIBTPU_INIT_ARGS"] = host.libtpu_flags()  # so that it compiles as it would on a TPU host
     devices = topologies.get_topology_desc(platform="tpu", **topology_arguments(target)).devices
     return sorted(devices, key=lambda device: device.id)

@@ -4,6 +4,7 @@ import hashlib
 import os
 import shutil
 import sys
+from unittest.mock import ANY
 
 import jax
 import pytest
@@ -91,7 +92,7 @@ def test_a_tpu_target_needs_libtpu_unless_it_is_only_lowered(monkeypatch):
         fingerprint(target, False)
     assert fingerprint(target, True).keys() == {"jax", "jaxlib", "chip"}
     monkeypatch.setattr(host, "libtpu_version", lambda: "0.0.40")
-    assert fingerprint(target, False) == fingerprint(target, True) | {"libtpu": "0.0.40"}
+    assert fingerprint(target, False) == fingerprint(target, True) | {"libtpu": "0.0.40", "libtpu_flags": ANY}
 
 
 def test_the_fingerprint_is_of_the_libtpu_that_jax_would_load(tmp_path, monkeypatch):
@@ -114,14 +115,15 @@ def test_libtpu_is_told_to_ask_no_server_and_take_no_lock_before_it_loads(tmp_pa
     def stub(**arguments):
         raise Loading(arguments, [os.environ.get(name) for name in names], jax.config.jax_platforms)
 
-    names = ("TPU_SKIP_MDS_QUERY", "ALLOW_MULTIPLE_LIBTPU_LOAD")
+    names = ("TPU_SKIP_MDS_QUERY", "ALLOW_MULTIPLE_LIBTPU_LOAD", "LIBTPU_INIT_ARGS")
     for name in names:
-        monkeypatch.delenv(name, raising=False)
+        monkeypatch.setenv(name, "--mine")
     monkeypatch.setattr(host, "libtpu_version", lambda: "0.0.40")
     monkeypatch.setattr(topologies, "get_topology_desc", stub)
     with pytest.raises(Loading) as caught:
         build(tmp_path, TABLES["double"], "tpu:v6e", lower_only=False)
-    assert caught.value.args == ({"platform": "tpu", **topology_arguments(parse_target("tpu:v6e"))}, ["1", "1"], "cpu")
+    settings = ["1", "1", "--mine --xla_tpu_use_enhanced_launch_barrier=true"]
+    assert caught.value.args == ({"platform": "tpu", **topology_arguments(parse_target("tpu:v6e"))}, settings, "cpu")
 
 
 @pytest.mark.parametrize(
