@@ -135,6 +135,20 @@ def test_commands(load, tmp_path):
     assert read_manifests([tmp_path / "shapes"])
 
 
+@pytest.mark.parametrize("name", ["liger", "fla", "vllm"])
+def test_declared_ops(load, tmp_path, name):
+    """The host functions need their packages, so this stops at the examples and the references."""
+    benchmark = load("declared_ops")
+    for spec in read_manifest(benchmark.write_manifest(tmp_path, name, "cuda:sm90")):
+        sizes = dict.fromkeys(benchmark.PROGRAMS[name].sizes[0], 32) | {"tokens": 70}
+        arguments = spec.op.arguments(spec.params, sizes, np.random.default_rng(0))
+        values = binding.bind(spec.signature, arguments)
+        assert values.items() >= sizes.items()
+        for array, result in zip(spec.signature.results, spec.op.run_reference(spec.params, arguments), strict=True):
+            assert result.shape == binding.shape_of(array, values)
+            assert (np.abs(result).reshape(70, -1).max(1) > 0).all()
+
+
 def test_executables(load, folder, tmp_path, capsys):
     benchmark = load("executables")
     case = benchmark.make_case(folder, ATTENTION, "cpu", 0)
