@@ -5,8 +5,9 @@ from nojit.format.expr import Expr
 from nojit.format.schema import Count, SchemaError, decode
 from nojit.format.signature import Array, Rule, Scalar, Signature
 from nojit.xla.chips import CHIPS as TPU_CHIPS
+from nojit_aot.authoring.leaves import Leaf
 from nojit_aot.authoring.op import Gpu, Op, Tuner, Xla, dtype_among
-from nojit_aot.authoring.step import Leaf, jax_step
+from nojit_aot.authoring.step import jax_step
 from nojit_aot.authoring.step_logs import StepLog
 from nojit_aot.authoring.symbolic import Size, Sym, cdiv, element, expr_of, maximum, minimum, symbols
 from nojit_aot.authoring.targets import CudaArch, Target

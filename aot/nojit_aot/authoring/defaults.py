@@ -52,9 +52,12 @@ def complete_example(
 def _random_array(array: Array, values: Mapping[str, Any], rng: np.random.Generator, sign: int) -> NDArray[Any]:
     import ml_dtypes  # noqa: F401 (gives NumPy the names of bfloat16 and fp8)
 
+    shape = binding.shape_of(array, values)
+    if array.key_impl or array.dtype in ("int4", "uint4"):  # any bits are a valid key, or a valid weight
+        return np.asarray(rng.integers(2**32, size=shape, dtype=np.uint32)).astype(array.dtype)
     _refuse_integers(array)
-    normal = np.asarray(rng.standard_normal(binding.shape_of(array, values), np.float32))
-    if sign:
+    normal = np.asarray(rng.standard_normal(shape, np.float32))
+    if sign := 1 if array.dtype == "float8_e8m0fnu" else sign:  # it has no sign bit
         np.copysign(normal, sign, out=normal)
     return np.asarray(normal > 0) if array.dtype == "bool" else normal.astype(array.dtype)
 

@@ -68,8 +68,12 @@ class Xla(Protocol):
         """The number of devices that the function's arrays are split over. It is 1 if the op has `Op.shard`."""
 
     @property
+    def mesh(self) -> Mapping[str, int]:
+        """The size of each axis that a `PartitionSpec` may name. It is empty if `shards` is 1."""
+
+    @property
     def interpret(self) -> bool:
-        """Pass this to `pallas_call`, so that a TPU kernel also runs on the CPU."""
+        """Whether the function runs on the CPU, where every `pallas_call` is interpreted."""
 
     def inline(self, op: "Op[Any]", params: Any, /, **arguments: Any) -> Any:
         """Trace `op` with its `params` on whole arrays, and return what the loaded op would for these `arguments`."""
@@ -106,7 +110,7 @@ class Op(Generic[P]):
     compare: Callable[[P, str, NDArray[Any], NDArray[Any]], str | None] = defaults.compare
     # (gpu: Gpu, params, **arguments, **outputs) -> None: allocates scratch and launches.
     cuda: Backend | None = None
-    # (xla: Xla, params, **arguments) -> the results, as a tuple. Scalars come as 0-d arrays.
+    # (xla: Xla, params, **arguments) -> the results as a tuple, or the only one bare. Scalars come as 0-d arrays.
     # Arrays are padded to the bucket, and that must not change the results: see `Signature.unpadded`.
     xla: Backend | None = None
     # Keys that give a named size exactly, as one size or a list. XLA targets need them; CUDA ignores them.

@@ -1,6 +1,5 @@
 """Make an op of a whole JAX function, whose arguments and results are pytrees."""
 
-import dataclasses
 import functools
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -11,22 +10,12 @@ import numpy as np
 from nojit.format.schema import suggest
 from nojit.format.signature import Array, Scalar, Signature
 from nojit_aot.authoring import defaults
+from nojit_aot.authoring.leaves import declare
 from nojit_aot.authoring.op import Op, Xla
-from nojit_aot.authoring.symbolic import Size, expr_of
 from nojit_aot.errors import BuildError
 
 # By name, in the order of a call.
 Trees = Mapping[str, Any]
-
-
-@dataclass(frozen=True)
-class Leaf:
-    """An array of a pytree. It is named by its path, and its fields are those of `Array`."""
-
-    dtype: Any
-    shape: Sequence[Size | str]
-    split: int | None = None
-    pad: int | float = 0
 
 
 def jax_step(
@@ -45,13 +34,14 @@ def jax_step(
     Args:
         function: `(xla, params, **arguments)` to the `results`, and then the new values of those in `donate`.
         arguments: from the params to pytrees of `Leaf`, `Array` or `jax.ShapeDtypeStruct`, and to any `Scalar`.
+            A `ShapeDtypeStruct` with a `NamedSharding` keeps its `PartitionSpec`.
         results: the same, for the results that are not donated arguments.
         donate: the arguments that are updated in place.
         unpadded: named sizes. `function` also gets each one's value before padding, as an int32 argument of that name.
         reference, example: as in `Op`, but on pytrees.
         more: the other fields of `Op`.
     """
-    step = _Step(arguments, results, tuple(donate), tuple(unpadded))
+    step = _Step(_remember_last(arguments), _remember_last(results), tuple(donate), tuple(unpadded))
 
     @functools.wraps(function)
     def on_leaves(xla: Xla, params: Any, /, **leaves: Any) -> tuple[Any, ...]:
@@ -60,13 +50,14 @@ def jax_step(
 
     def reference_on_leaves(params: Any, /, **leaves: Any) -> tuple[Any, ...]:
         assert reference is not None
-        return step.flatten_results(params, reference(params, **step.nest_arguments(params, leaves)))
+        results = step.flatten_results(params, reference(params, **step.nest_arguments(params, leaves)))
+        return tuple(map(np.asarray, results))
 
     return Op(
         signature=step.signature,
         xla=on_leaves,
         reference=reference_on_leaves if reference else None,
-        example=lambda params, sizes, rng: dict(_leaves(example(params, sizes, rng))),
+        example=lambda params, sizes, rng: _example_leaves(example(params, sizes, rng)),
         **more,
     )
 
@@ -87,8 +78,7 @@ class _Step:
         return {**fresh, **{name: arguments[name] for name in self.donate}}
 
     def signature(self, params: Any) -> Signature:
-        given = [_declared(name, leaf) for name, leaf in _leaves(self.arguments(params))]
-        returned = (_declared(name, leaf) for name, leaf in _leaves(self.results(params)))
+        given, returned = declare(_leaves(self.arguments(params))), declare(_leaves(self.results(params)))
         return Signature(
             arrays=tuple(each for each in given if isinstance(each, Array)),
             results=tuple(each for each in returned if isinstance(each, Array)),
@@ -97,19 +87,41 @@ class _Step:
         )
 
     def nest_arguments(self, params: Any, leaves: Mapping[str, Any]) -> dict[str, Any]:
+        from nojit.xla.leaves import as_leaf
         from nojit.xla.trees import fill
 
-        return {name: fill(name, tree, leaves) for name, tree in self.arguments(params).items()}
+        typed = dict(leaves)
+        typed |= {array.name: as_leaf(array, leaves[array.name]) for array in self.signature(params).inputs}
+        return {name: fill(name, tree, typed) for name, tree in self.arguments(params).items()}
 
     def flatten_results(self, params: Any, returned: Any) -> tuple[Any, ...]:
+        from nojit.xla.leaves import as_array
+
         declared = self.results(params)
-        trees = (returned,) if len(declared) == 1 else returned
-        if not isinstance(trees, tuple | list) or len(trees) != len(declared):
+        names, is_sequence = dict(_leaves(declared)).keys(), isinstance(returned, tuple | list)
+        if len(declared) == 1:  # it may be bare or in a tuple, and may itself be a tuple
+            is_bare = dict(_leaves(dict.fromkeys(declared, returned))).keys() == names
+            returned = returned if is_sequence and len(returned) == 1 and not is_bare else (returned,)
+        elif not is_sequence or len(returned) != len(declared):
             raise BuildError(f"expected the step to return a tuple of {', '.join(declared)}")
-        found, names = dict(_leaves(dict(zip(declared, trees, strict=True)))), dict(_leaves(declared)).keys()
+        found = dict(_leaves(dict(zip(declared, returned, strict=True))))
         if differing := sorted(found.keys() ^ names):
             raise BuildError(f"the step's results and their declaration differ in the leaves {', '.join(differing)}")
-        return tuple(found[name] for name in names)
+        return tuple(as_array(array, found[array.name]) for array in self.signature(params).results)
+
+
+def _remember_last(function: Callable[[Any], Trees]) -> Callable[[Any], Trees]:
+    """Cache the last result of `function`, which may trace a whole model. Params need not be hashable."""
+    last: list[tuple[Any, Trees]] = []
+
+    def remembering(params: Any) -> Trees:
+        for known, trees in last:
+            if known == params:
+                return trees
+        last[:] = [(params, trees := function(params))]
+        return trees
+
+    return remembering
 
 
 def _leaves(trees: Trees) -> Iterator[tuple[str, Any]]:
@@ -118,10 +130,10 @@ def _leaves(trees: Trees) -> Iterator[tuple[str, Any]]:
     return named_leaves(trees)
 
 
-def _declared(name: str, leaf: Any) -> Array | Scalar:
-    if isinstance(leaf, Array | Scalar):
-        return dataclasses.replace(leaf, name=name)
-    if not isinstance(leaf, Leaf):
-        leaf = Leaf(leaf.dtype, leaf.shape)
-    shape = tuple(size if isinstance(size, str) else expr_of(size) for size in leaf.shape)
-    return Array(name, np.dtype(leaf.dtype).name, shape, split=leaf.split, pad=leaf.pad)
+def _example_leaves(trees: Trees) -> dict[str, Any]:
+    """Return the leaves of an example by name, with NumPy arrays in place of JAX's."""
+    import jax
+
+    from nojit.xla.leaves import as_data
+
+    return {name: np.asarray(as_data(leaf)) if isinstance(leaf, jax.Array) else leaf for name, leaf in _leaves(trees)}

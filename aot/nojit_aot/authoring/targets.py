@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from nojit.format.schema import suggest
-from nojit.xla.chips import CHIPS
+from nojit.xla.chips import CHIPS, extents
 
 # CUDA reserves this much of a multiprocessor's shared memory for each block.
 _RESERVED_BYTES = 1024
@@ -61,4 +61,8 @@ def parse_target(name: str) -> Target:
     single = re.sub(r"^(tpu:\w+):[1-9]\d?(x[1-9]\d?){1,2}\Z", r"\1", name)
     if single not in TARGET_NAMES:
         raise ValueError(f"unknown target {name!r}; {suggest(name, TARGET_NAMES)}")
-    return Target(*name.split(":"))
+    target = Target(*name.split(":"))
+    if target.topology and not (chip := CHIPS[target.chip]).has_slice(extents(target.topology)):
+        known = ", ".join([*chip.slices, *chip.larger_slices, *["or more 4x4x4 cubes"] * (chip.axes == 3)])
+        raise ValueError(f"unknown target {name!r}; the slices of a {target.chip} are {known}")
+    return target

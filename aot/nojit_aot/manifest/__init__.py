@@ -241,6 +241,7 @@ def _resolve(file: Path, name: str, table: dict[str, Any], targets: list[Target]
     for scope in overrides:
         _params(op.params, layers_for(scope))
         _buckets(op.axes, layers_for(scope))
+        _mesh(op.params, overrides[scope])
         _open_ended(op.axes, layers_for(scope), scope.partition(":")[0])
     return [_spec(file, name, kernel, target, layers_for(str(target))) for target in targets]
 
@@ -278,14 +279,34 @@ def _open_ended(axes: tuple[str, ...], layers: list[_Layer], platform: str) -> t
 
 
 def _with_shards(spec: OpSpec, layers: list[_Layer]) -> OpSpec:
-    path, shards = next(((layer.path, layer.shards) for layer in reversed(layers) if layer.shards), ("", 1))
-    spec = dataclasses.replace(spec, shards=shards)
+    """Give `spec` the `shards` or the `mesh` of the last table that has either."""
+    path = f"{layers[0].path}.shards"
+    for layer in layers:
+        if (mesh := _mesh(spec.op.params, layer)) or layer.shards:
+            path = f"{layer.path}.{'mesh' if mesh else 'shards'}"
+            spec = dataclasses.replace(spec, shards=layer.shards or math.prod(mesh.values()), mesh=mesh or None)
     try:
-        if shards > 1:
+        if spec.shards > 1 or spec.target.topology:
             backend_of(spec.target.platform).check_shards(spec)
     except (ValueError, SchemaError) as error:
-        raise SchemaError(f"{path}.shards", str(error)) from None
-    return spec
+        raise SchemaError(path, str(error)) from None
+    return spec if spec.shards > 1 else dataclasses.replace(spec, mesh=None)
+
+
+def _is_mesh(params: type[Any], key: str) -> bool:
+    """Tell whether `key` gives the op's mesh. An op may have a parameter of that name instead."""
+    return key == "mesh" and key not in {field.name for field in dataclasses.fields(params)}
+
+
+def _mesh(params: type[Any], layer: _Layer) -> dict[str, int]:
+    if not any(_is_mesh(params, key) for key in layer.keys):
+        return {}
+    mesh: dict[str, int] = _decode_at(path := f"{layer.path}.mesh", dict[str, Count], layer.keys["mesh"])
+    if not mesh:
+        raise SchemaError(path, "expected an axis, as in mesh = { data = 2, model = 4 }")
+    if layer.shards:
+        raise SchemaError(path, "a mesh gives the number of devices; remove `shards`")
+    return mesh
 
 
 def _origin(layers: list[_Layer], part: str, key: str) -> str:
@@ -296,7 +317,8 @@ def _origin(layers: list[_Layer], part: str, key: str) -> str:
 
 def _params(kind: type[Any], layers: list[_Layer]) -> dict[str, Any]:
     try:
-        params = decode(kind, {key: value for layer in layers for key, value in layer.keys.items()})
+        given = {key: value for layer in layers for key, value in layer.keys.items()}
+        params = decode(kind, {key: value for key, value in given.items() if not _is_mesh(kind, key)})
     except SchemaError as error:
         raise SchemaError(_origin(layers, "keys", error.key.partition(".")[0]), error.problem) from None
     keys: dict[str, Any] = encode(dataclasses.asdict(params))

@@ -39,13 +39,15 @@ class OpSpec:
     saved_tunings: dict[str, Tuning] | None = None
     # The axes whose last bucket also serves every larger size.
     open_ended: tuple[str, ...] = ()
+    # The named axes of the `shards`.
+    mesh: dict[str, int] | None = None
 
     @classmethod
     def from_entry(cls, name: str, target: str, entry: OpEntry) -> "OpSpec":
         """Return the spec that the op `name` was built from for `target`, given its `entry` in an index."""
         sizes = entry.buckets, entry.static, entry.origins, entry.signature.shards
         spec = cls(name, parse_target(target), entry.kernel, entry.params, *sizes, open_ended=entry.open_ended)
-        return spec.tuned_as(entry.variants)
+        return replace(spec, mesh=entry.signature.mesh).tuned_as(entry.variants)
 
     @property
     def short_name(self) -> str:
@@ -67,11 +69,13 @@ class OpSpec:
     @property
     def shard_params(self) -> Any:
         """The params of one device's shard of the op."""
-        return self.op.shard(self.params, self.shards) if self.op.shard and self.shards > 1 else self.params
+        if self.op.shard and self.shards > 1:
+            return self.op.shard(self.params, self.signature.split_count)
+        return self.params
 
     @property
     def signature(self) -> Signature:
-        return replace(self.op.signature(self.params), shards=self.shards)
+        return replace(self.op.signature(self.params), shards=self.shards, mesh=self.mesh)
 
     @property
     def backend_name(self) -> str | None:

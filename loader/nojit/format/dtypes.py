@@ -1,6 +1,10 @@
 """Element types, under the names that NumPy, JAX and torch share."""
 
+# For `tpu` and `cpu` alone. NumPy keeps each 4-bit element in a byte, and a device packs them.
+XLA_ONLY_DTYPES = ("int4", "uint4", "float4_e2m1fn", "float8_e8m0fnu")
+
 ITEMSIZES = {
+    **dict.fromkeys(XLA_ONLY_DTYPES, 1),
     "bool": 1,
     "int8": 1,
     "uint8": 1,

@@ -11,7 +11,6 @@ from typing import Any, Literal
 
 from nojit.errors import CorruptBundleError, IncompatibleBundleError
 from nojit.format.blobs import Blob, read_file
-from nojit.format.dtypes import ITEMSIZES
 from nojit.format.plan import Kernel, Plan
 from nojit.format.recorded import Recorded, RecordedKernel
 from nojit.format.schema import Count, SchemaError, decode, encode
@@ -101,6 +100,8 @@ def _check_signature(signature: Signature, axes: Mapping[str, object]) -> None:
     for array in (*signature.arrays, *signature.results):
         if array.split is not None and not 0 <= array.split < len(array.shape):
             raise SchemaError("signature", f"{array.name} has no dimension {array.split} to split")
+        if len(array.partition or ()) > len(array.shape):
+            raise SchemaError("signature", f"{array.name} has fewer dimensions than its partition {array.partition}")
         if not _can_pad(array):
             raise SchemaError("signature", f"{array.name} cannot be padded with {array.pad}")
     for name in {rule.array for rule in signature.rules} - {array.name for array in signature.inputs}:
@@ -110,7 +111,7 @@ def _check_signature(signature: Signature, axes: Mapping[str, object]) -> None:
 def _can_pad(array: Array) -> bool:
     if "int" not in array.dtype:
         return type(array.pad) is float or abs(array.pad) < 2**63
-    count = 256 ** ITEMSIZES[array.dtype]
+    count = 2 ** int(array.dtype.rpartition("int")[2])
     low = 0 if array.dtype.startswith("u") else -count // 2
     return bool(low <= array.pad < low + count)
 

@@ -1,12 +1,16 @@
 """What an op takes and returns. A bundle stores this as data, so the loader knows no op by name."""
 
 import functools
+import math
 from dataclasses import dataclass
 from typing import Annotated, Literal
 
 from nojit.format.dtypes import known_dtype
 from nojit.format.expr import Expr
 from nojit.format.schema import Count, SchemaError, suggest
+
+# The one axis of the mesh of an op that has `shards` and no `mesh`.
+SHARDS_AXIS = "shards"
 
 
 def _power_of_two(value: int) -> int:
@@ -31,8 +35,16 @@ class Array:
     flat: bool = False
     # The manifest flag, false in this build, without which the argument is `None`.
     disabled_by: str | None = None
-    # XLA: the dimension that is divided among an op's shards. Without one, each shard has the whole array.
+    # XLA: the dimension that is divided among an op's shards, or along the last axis of its mesh.
     split: int | None = None
+    # XLA: the entries of a `PartitionSpec`. On a mesh, it takes the place of `split`.
+    partition: tuple[str | tuple[str, ...] | None, ...] | None = None
+    # XLA: the array is the uint32 data of typed PRNG keys of this implementation, such as "threefry2x32".
+    key_impl: str | None = None
+
+    def __post_init__(self) -> None:
+        if self.partition is not None:
+            object.__setattr__(self, "partition", tuple(self.partition))
 
 
 @dataclass(frozen=True)
@@ -77,8 +89,12 @@ class Signature:
     unpadded: tuple[str, ...] = ()
     # What a named size or an integer scalar is a multiple of. Each call is checked, and Triton gets it as a hint.
     multiples: dict[str, Count] | None = None
+    # XLA: the named axes that the `shards` are arranged on, outermost first. The builder sets it from the manifest.
+    mesh: dict[str, Count] | None = None
 
     def __post_init__(self) -> None:
+        if self.mesh is not None and math.prod(self.mesh.values()) != self.shards:
+            raise SchemaError("mesh", f"expected {self.shards} devices in all, found {self.mesh}")
         sizes = [size for array in self.arrays for size in array.shape if isinstance(size, str)]
         sizes += [scalar.name for scalar in self.scalars if scalar.dtype == "int32"]
         for name, multiple in (self.multiples or {}).items():
@@ -90,6 +106,24 @@ class Signature:
     def multiple_of(self, name: str) -> int:
         """Return what the size or scalar `name` must be a multiple of."""
         return self.multiples.get(name, 1) if self.multiples else 1
+
+    @property
+    def axes(self) -> dict[str, int]:
+        """The size of each axis of the op's mesh."""
+        return self.mesh or {SHARDS_AXIS: self.shards}
+
+    @property
+    def split_count(self) -> int:
+        """The number of parts of an array that has a `split`."""
+        return list(self.axes.values())[-1]
+
+    def mesh_axes_of(self, item: Array | Scalar) -> tuple[tuple[str, ...], ...]:
+        """Return the mesh axes that each leading dimension of `item` is divided along."""
+        if isinstance(item, Scalar):
+            return ()
+        if self.mesh and item.partition is not None:
+            return tuple((axes,) if isinstance(axes, str) else axes or () for axes in item.partition)
+        return () if item.split is None else (*[()] * item.split, (list(self.axes)[-1],))
 
     @functools.cached_property
     def inputs(self) -> tuple[Array, ...]:

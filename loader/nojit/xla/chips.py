@@ -8,6 +8,8 @@ Extents = tuple[int, ...]
 
 # In a slice of several hosts, each has these chips.
 _HOST_OF_LARGE_SLICE = (2, 2, 1)
+# The side of a whole pod of chips with two axes.
+_POD_SIDE = 16
 
 
 class Slice(NamedTuple):
@@ -42,8 +44,23 @@ class Chip(NamedTuple):
     def axes(self) -> int:
         return len(self.slices[0].split("x"))
 
+    @property
+    def larger_slices(self) -> tuple[str, ...]:
+        """The slices of several hosts. Chips with three axes also have any that is made of 4x4x4 cubes."""
+        return ("2x2x2", "2x2x4", "2x4x4", "4x4x4") if self.axes == 3 else ("4x4", "4x8", "8x8", "8x16", "16x16")
+
     def device_count(self, topology: str) -> int:
         return math.prod(extents(topology)) * self.devices_per_chip
+
+    def has_slice(self, whole: Extents) -> bool:
+        """Tell whether Cloud TPU offers a slice of the extents `whole`."""
+        if whole in map(extents, (*self.slices, *self.larger_slices)):
+            return True
+        return self.axes == 3 and list(whole) == sorted(whole) and _is_cubes(whole)
+
+    def wraps(self, whole: Extents) -> tuple[bool, ...]:
+        """Tell for each axis of a slice whether its ends are linked."""
+        return tuple(_is_cubes(whole) if self.axes == 3 else extent == _POD_SIDE for extent in whole)
 
     def host_extents(self, whole: Extents) -> Extents:
         """Return the chips of one host, in a slice of the extents `whole`."""
@@ -62,6 +79,10 @@ CHIPS = {
 def extents(topology: str) -> Extents:
     """Return the number of chips along each of three axes: "2x4" gives (2, 4, 1)."""
     return (*map(int, topology.split("x")), 1)[:3]
+
+
+def _is_cubes(whole: Extents) -> bool:
+    return all(extent % 4 == 0 for extent in whole)
 
 
 def chip_of(device_kind: str) -> str:

@@ -5,13 +5,11 @@ from contextlib import AbstractContextManager
 from typing import Any
 
 import jax
+import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec, Sharding, make_single_device_sharding
 
 from nojit.format.dtypes import ITEMSIZES
 from nojit.format.signature import Array, Scalar, Signature
-
-# The one axis of a sharded op's mesh.
-AXIS = "shards"
 
 
 def parameters(signature: Signature) -> tuple[Array | Scalar, ...]:
@@ -34,23 +32,33 @@ def precision(signature: Signature) -> AbstractContextManager[Any]:
     return context
 
 
-def partitions(items: Sequence[Array | Scalar]) -> tuple[PartitionSpec, ...]:
-    splits = (item.split if isinstance(item, Array) else None for item in items)
-    return tuple(PartitionSpec() if split is None else PartitionSpec(*[None] * split, AXIS) for split in splits)
+def partitions(signature: Signature, items: Sequence[Array | Scalar]) -> tuple[PartitionSpec, ...]:
+    return tuple(PartitionSpec(*[axes or None for axes in signature.mesh_axes_of(item)]) for item in items)
 
 
-def shardings(items: Sequence[Array | Scalar], devices: Sequence[Any]) -> tuple[Sharding, ...]:
+def arrange(signature: Signature, devices: Sequence[Any]) -> list[Any]:
+    """Order `devices` as the op's mesh has them. On a TPU that follows the chips' links, as in `jax.make_mesh`."""
+    if signature.mesh is None or devices[0].platform != "tpu":
+        return list(devices)
+    from jax.experimental.mesh_utils import create_device_mesh
+
+    by_id = sorted(devices, key=lambda device: device.id)
+    return list(create_device_mesh(list(signature.mesh.values()), by_id, allow_split_physical_axes=True).flat)
+
+
+def shardings(signature: Signature, items: Sequence[Array | Scalar], devices: Sequence[Any]) -> tuple[Sharding, ...]:
+    """Return the sharding of each of `items`, on `devices` that `arrange` has ordered."""
     if len(devices) == 1:
         return (make_single_device_sharding(devices[0]),) * len(items)
-    mesh = Mesh(list(devices), (AXIS,))
-    return tuple(NamedSharding(mesh, partition) for partition in partitions(items))
+    mesh = Mesh(np.reshape(devices, list(signature.axes.values())), tuple(signature.axes))
+    return tuple(NamedSharding(mesh, partition) for partition in partitions(signature, items))
 
 
 def jit_on(function: Callable[..., Any], signature: Signature, devices: Sequence[Any]) -> Any:
     return jax.jit(
         function,
-        in_shardings=shardings(parameters(signature), devices),
-        out_shardings=shardings(signature.results, devices),
+        in_shardings=shardings(signature, parameters(signature), devices),
+        out_shardings=shardings(signature, signature.results, devices),
         donate_argnums=donated(signature),
         keep_unused=True,  # an array that is only written must still be donated
     )

@@ -23,7 +23,7 @@ from nojit.stats import CallCounter, CallStats
 from nojit.xla import placement
 from nojit.xla.artifacts import Artifacts
 from nojit.xla.jax_private import guarded_call
-from nojit.xla.leaves import as_arrays
+from nojit.xla.leaves import as_array, as_arrays, as_data
 from nojit.xla.padding import Fit, fit_call, scalar_arrays
 from nojit.xla.tensors import refuse_tensors
 from nojit.xla.trees import Nesting
@@ -227,16 +227,17 @@ class Dispatcher:
         whole, shardings = route.whole, self._callee.shardings
 
         def is_ready(fit: Fit, leaf: Any) -> bool:
+            leaf = as_array(fit.array, leaf)
             is_placed = placement.is_placed(leaf, shardings[fit.array.name])
             return is_placed and (leaf.dtype, leaf.shape) == (fit.array.dtype, fit.bucket_shape)
 
         def check_trees(*arguments: Any) -> list[Any]:
-            flat = []
+            flat: list[Any] = []
             for (name, fits), given in zip(groups.items(), arguments, strict=False):
                 leaves, structure = _flatten(given)
                 if name in whole and not (structure == whole[name] and all(map(is_ready, fits, leaves))):
                     raise _TreeChanged
-                flat += leaves
+                flat += map(as_data, leaves)
             return [*flat, *arguments[len(groups) :]]
 
         return route.guarded.setdefault(executable, guarded_call(executable, check_trees))

@@ -17,6 +17,7 @@ from jax.experimental import serialize_executable
 from jaxlib import _jax, cpu_sparse, lapack
 
 from nojit.errors import IncompatibleBundleError
+from nojit.format.dtypes import XLA_ONLY_DTYPES
 
 
 def is_tracing() -> bool:
@@ -62,7 +63,12 @@ def guarded_call(compiled: jax.stages.Compiled, check: Callable[..., Sequence[An
     `check` gets the arguments whenever their structure, dtypes, shapes or shardings are new. It must raise, or return
     their leaves in order.
     """
-    direct: Any = compiled._executable.create_cpp_call(compiled._params)
+    executable: Any = compiled._executable
+    if executable.xla_executable.client.platform == "cpu":
+        # JAX 0.10 misreports the layout of a 4-bit array on a CPU, and would then refuse it.
+        pairs = zip(executable._xla_in_layouts, executable.in_avals, strict=True)
+        executable._xla_in_layouts = [None if kind.dtype.name in XLA_ONLY_DTYPES else layout for layout, kind in pairs]
+    direct = executable.create_cpp_call(compiled._params)
     if direct is None:  # JAX runs a program with effects from Python
         return lambda *arguments: compiled(*check(*arguments))
 

@@ -30,7 +30,9 @@ class XlaOp(LoadedOp):
         super().__init__(name, entry)
         signature = entry.signature
         items = (*convention.parameters(signature), *signature.results)
-        self.shardings = dict(zip((item.name for item in items), convention.shardings(items, devices), strict=True))
+        devices = convention.arrange(signature, devices)
+        shardings = convention.shardings(signature, items, devices)
+        self.shardings = {item.name: sharding for item, sharding in zip(items, shardings, strict=True)}
         self._artifacts = Artifacts(name, entry, blobs, devices)
         callee = Callee(entry, self.shardings, self._artifacts, self._choose, self._stats, check)
         self._nested, self._flat = (Dispatcher(callee, Nesting(signature, flat)) for flat in (False, True))

@@ -9,6 +9,7 @@ from jax.sharding import NamedSharding, PartitionSpec, Sharding
 from numpy.typing import NDArray
 
 from nojit.errors import ArgumentError
+from nojit.xla.leaves import as_data, is_key
 from nojit.xla.padding import Fit
 
 
@@ -18,6 +19,8 @@ def is_placed(given: Any, sharding: Sharding) -> bool:
 
 def place(name: str, given: Any, sharding: Sharding) -> Any:
     """Return the leaf `given`, which is called `name`, with this `sharding`."""
+    if is_key(given):
+        return jax.random.wrap_key_data(place(name, as_data(given), sharding), impl=jax.random.key_impl(given))
     if is_placed(given, sharding) and given.committed:
         return given
     if len(sharding.device_set) == 1:
@@ -40,7 +43,7 @@ def from_host(array: NDArray[Any], sharding: Sharding) -> jax.Array:
 
 def to_host(given: Any) -> Any:
     """Return `given` as a NumPy array. Parts that only other processes hold are zero."""
-    if _is_readable(given):
+    if _is_readable(given := as_data(given)):
         return np.asanyarray(given)
     whole = np.zeros(given.shape, given.dtype)
     for shard in given.addressable_shards:

@@ -9,6 +9,7 @@ import jax
 
 from nojit.binding import name_arguments, parameter_names
 from nojit.format.signature import Array, Signature
+from nojit.xla.leaves import as_leaf
 
 SEPARATOR = "."
 
@@ -30,6 +31,7 @@ class Nesting:
 
     def __init__(self, signature: Signature, flat: bool) -> None:
         self._signature = signature
+        self._has_keys = not flat and any(result.key_impl for result in signature.results)
         self._flat = flat or not any(SEPARATOR in array.name for array in (*signature.arrays, *signature.results))
         roots = {self.root_of(array): array for array in signature.arrays}
         # The signature as the caller sees it, with one array to stand for each tree.
@@ -57,9 +59,10 @@ class Nesting:
             branches = _branches(positions).items()
             nested = [fill(root, trees[root], positions) if root in trees else _nest(rest) for root, rest in branches]
         order, structure = jax.tree.flatten(nested[0] if len(nested) == 1 else tuple(nested))
-        if order == sorted(order):
+        if order == sorted(order) and not self._has_keys:
             return functools.partial(jax.tree.unflatten, structure)
-        return lambda results: jax.tree.unflatten(structure, [results[at] for at in order])
+        arrays, convert = self._signature.results, as_leaf if self._has_keys else lambda array, data: data
+        return lambda results: jax.tree.unflatten(structure, [convert(arrays[at], results[at]) for at in order])
 
     def through_leaves(
         self, function: Callable[[dict[str, Any]], Sequence[Any]], args: Sequence[Any], kwargs: Mapping[str, Any]

@@ -12,7 +12,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from nojit.format.index import Index
-from nojit_aot.authoring.targets import parse_target
+from nojit_aot.authoring.targets import TARGET_NAMES, parse_target
 from nojit_aot.errors import ManifestError
 from nojit_aot.manifest import MAX_MANIFEST_BYTES, read_manifest, read_manifests
 from support.mutations import TOML, mutated
@@ -153,7 +153,7 @@ def test_a_file_that_cannot_be_read_or_is_past_a_limit(read, content, message):
 
 def test_the_limit_on_a_whole_manifest(read):
     with pytest.raises(ManifestError, match="69632 buckets in all are more than the limit of 65536"):
-        read(edited("[16, 64]", str([*range(1, 2049)])), *(f"tpu:v6e:1x{at + 1}" for at in range(17)))
+        read(edited("[16, 64]", str([*range(1, 2049)])), *TARGET_NAMES, "tpu:v6e:2x2", "tpu:v6e:2x4", "tpu:v5e:2x2")
 
 
 def test_an_op_without_the_back_end_and_one_that_fails_to_import(project):

@@ -11,6 +11,7 @@ from typing import Any, NoReturn
 import triton
 
 from nojit.binding import contiguous_strides
+from nojit.format.dtypes import XLA_ONLY_DTYPES
 from nojit.format.expr import Expr
 from nojit.format.plan import MULTIPROCESSORS, SCRATCH, Argument, Check, Descriptor
 from nojit.format.signature import Array
@@ -140,6 +141,9 @@ class _Tracer:
 def trace(spec: OpSpec, bucket: Mapping[str, int]) -> Trace:
     """Trace the host function of `spec`, for all the sizes that `bucket` serves."""
     signature, host, tracer = spec.signature, spec.backend(), _Tracer(spec, bucket)
+    for array in (*signature.inputs, *signature.outputs):
+        if array.dtype in XLA_ONLY_DTYPES:
+            raise BuildError(f"{array.name} is {array.dtype}, which only tpu and cpu take; pack its bits into uint8")
     arguments: dict[str, Any] = dict.fromkeys(array.name for array in signature.arrays)
     arguments |= {array.name: tracer.declared(array) for array in (*signature.inputs, *signature.outputs)}
     try:

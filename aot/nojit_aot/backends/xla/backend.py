@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 from packaging.version import Version
 
+from nojit.errors import IncompatibleBundleError
 from nojit.format.blobs import describe
 from nojit.format.index import TargetEntry, Variant
 from nojit.xla import host
@@ -53,7 +54,10 @@ class _Xla:
         return pins
 
     def require_jit(self) -> None:
-        import jax.experimental.pallas  # noqa: F401 (it needs more than the loader does)
+        import jax.experimental.pallas  # it needs more than the loader does
+
+        if jax.process_count() > 1:
+            raise IncompatibleBundleError("verify runs in one process; verify a build for a slice of one host")
 
     def runner(self, call: Callable[..., Any]) -> Runner:
         return lambda arguments: tuple(map(np.asarray, as_tuple(call(**arguments))))

@@ -13,7 +13,7 @@ from nojit.xla import convention
 from nojit.xla.fingerprint import take, without_libtpu
 from nojit.xla.jax_private import cpu_custom_calls, dump_executable
 from nojit_aot.authoring.targets import Target
-from nojit_aot.backends.xla.devices import require_libtpu, topology_arguments, use_only_the_cpu
+from nojit_aot.backends.xla.devices import require_libtpu, use_only_the_cpu
 from nojit_aot.backends.xla.trace import argument_types, bucket_function, tracing_for
 from nojit_aot.errors import BuildError
 from nojit_aot.spec import OpSpec
@@ -22,7 +22,6 @@ from nojit_aot.spec import OpSpec
 def fingerprint(target: Target, lower_only: bool) -> dict[str, str]:
     if target.platform == "cpu":
         return take(None)
-    topology_arguments(target)  # an impossible slice is refused before anything compiles
     if lower_only:
         return without_libtpu(take(target.chip))
     require_libtpu(target)

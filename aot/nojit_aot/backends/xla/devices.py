@@ -8,8 +8,10 @@ import jax
 from jax.experimental import topologies
 from jax.extend.backend import clear_backends
 
+from nojit.format.signature import Signature
 from nojit.xla import host
-from nojit.xla.chips import CHIPS, extents
+from nojit.xla.chips import CHIPS, named_slice
+from nojit.xla.convention import arrange
 from nojit_aot.authoring.targets import Target
 from nojit_aot.errors import BuildError
 
@@ -33,22 +35,22 @@ def require_libtpu(target: Target) -> None:
 
 def topology_arguments(target: Target) -> dict[str, Any]:
     """Return the arguments of JAX's `get_topology_desc` for a TPU `target`."""
-    chip = CHIPS[target.chip]
-    slices = {extents(name): name for name in chip.slices}
-    bounds = extents(target.topology or chip.slices[0])
-    if bounds not in slices:
-        raise BuildError(f"{target}: expected a slice of one host ({', '.join(chip.slices)}), found {target.topology}")
+    chip, built = CHIPS[target.chip], named_slice(target.chip, target.topology)
     return {
-        "topology_name": f"{chip.family}:{slices[bounds]}",
+        "topology_name": f"{chip.family}:{built.topology}",
         "chip_config_name": "megacore" if chip.cores_per_device == 2 else "default",
-        "chips_per_host_bounds": bounds,
+        "chips_per_host_bounds": chip.host_extents(built.extents),
         "num_slices": 1,
-        "wrap": (False, False, False),
+        "wrap": chip.wraps(built.extents),
     }
 
 
-def devices_for(target: Target, count: int) -> list[Any]:
-    return _cpu_devices(count) if target.platform == "cpu" else _compile_only_devices(target)[:count]
+def devices_for(target: Target, signature: Signature) -> list[Any]:
+    """Return the devices of `target` that an op runs on, in the order of its mesh."""
+    count = signature.shards
+    return arrange(
+        signature, _cpu_devices(count) if target.platform == "cpu" else _compile_only_devices(target)[:count]
+    )
 
 
 def _cpu_devices(count: int) -> list[Any]:

@@ -28,7 +28,8 @@ class Jit:
 
     def __init__(self, spec: OpSpec, variant: Variant, devices: Sequence[Any] = (), quick: bool = False) -> None:
         self.spec, self.variant, self.quick, self._signature = spec, variant, quick, spec.signature
-        self.devices = devices or jax.local_devices(backend=spec.target.platform)[: spec.shards]
+        local = devices or jax.local_devices(backend=spec.target.platform)[: spec.shards]
+        self.devices = convention.arrange(self._signature, local)
 
     @functools.cached_property
     def traced(self) -> Any:

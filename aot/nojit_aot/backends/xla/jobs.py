@@ -26,4 +26,4 @@ def check_padding(spec: OpSpec) -> Product:
 
 def compile(export: bytes, signature: Signature, target: Target) -> Product:
     compiler.configure()
-    return Product(content=compiler.build_executable(export, signature, devices_for(target, signature.shards)))
+    return Product(content=compiler.build_executable(export, signature, devices_for(target, signature)))

@@ -11,6 +11,7 @@ from nojit_aot.authoring.targets import Target
 from nojit_aot.backends.xla.devices import devices_for
 from nojit_aot.backends.xla.jit import Jit
 from nojit_aot.backends.xla.leaks import LeakCheck
+from nojit_aot.backends.xla.shards import MAX_CPU_SHARDS
 from nojit_aot.backends.xla.trace import argument_types
 from nojit_aot.errors import BuildError
 from nojit_aot.spec import OpSpec
@@ -59,8 +60,10 @@ def _attempts(spec: OpSpec, variant: Variant) -> Iterator[tuple[OpSpec, Variant]
 
 
 def _find_leak(spec: OpSpec, variant: Variant) -> str | None:
-    jit = Jit(spec, variant, devices_for(_CPU, spec.shards), quick=True)
     _require_cheap(_argument_bytes(spec, variant), 0)
+    if spec.shards > MAX_CPU_SHARDS:
+        raise BuildError(f"it has {spec.shards} devices, and the limit is {MAX_CPU_SHARDS}")
+    jit = Jit(spec, variant, devices_for(_CPU, spec.signature), quick=True)
     if jit.failure:
         raise BuildError(f"it does not run on the CPU ({jit.failure})")
     memory = jit.compiled.memory_analysis()

@@ -1,7 +1,7 @@
 """An op's JAX function at one bucket, in the form that the loader calls."""
 
 import contextlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import jax
@@ -23,7 +23,7 @@ from nojit_aot.spec import OpSpec
 
 def bucket_function(spec: OpSpec, variant: Variant, on_cpu: bool = False) -> Callable[..., tuple[Any, ...]]:
     """Return the op's function for `variant`. With `on_cpu`, its Pallas kernels are interpreted on any target."""
-    xla = XlaTracing(spec.target, variant.bucket, spec.shards, on_cpu)
+    xla = XlaTracing(spec.target, variant.bucket, spec.shards, spec.mesh, on_cpu)
     whole = whole_function(spec.op, spec.params, xla)
 
     def function(*arguments: Any) -> tuple[Any, ...]:
@@ -39,13 +39,15 @@ def bucket_function(spec: OpSpec, variant: Variant, on_cpu: bool = False) -> Cal
 
 def argument_types(spec: OpSpec, variant: Variant) -> list[jax.ShapeDtypeStruct]:
     """Return the shape, dtype and sharding of each argument of `bucket_function`."""
-    parameters, sizes = convention.parameters(spec.signature), variant.bucket | variant.static
-    for name in set(spec.signature.unpadded) - sizes.keys():
+    signature = spec.signature
+    parameters, sizes = convention.parameters(signature), variant.bucket | variant.static
+    for name in set(signature.unpadded) - sizes.keys():
         raise BuildError(f"unpadded: there is no size {name!r}; {suggest(name, sizes)}")
-    types = [_type_of(parameter, spec, variant) for parameter in parameters]
+    types = _types_of(parameters, spec, variant)
     if spec.shards == 1:
         return types
-    placements = (NamedSharding(_abstract_mesh(spec), partition) for partition in convention.partitions(parameters))
+    mesh = _abstract_mesh(spec)
+    placements = (NamedSharding(mesh, partition) for partition in convention.partitions(signature, parameters))
     return [kind.update(sharding=placement) for kind, placement in zip(types, placements, strict=True)]
 
 
@@ -62,26 +64,28 @@ def tracing_for(spec: OpSpec) -> Iterator[None]:
 def _abstract_mesh(spec: OpSpec) -> AbstractMesh:
     chip = CHIPS.get(spec.target.chip)
     device = AbstractDevice(chip.kinds[0], chip.cores_per_device, "tpu") if chip else None
-    if spec.shards == 1:
-        return AbstractMesh((), (), abstract_device=device)
-    return AbstractMesh((spec.shards,), (convention.AXIS,), (AxisType.Auto,), abstract_device=device)
+    axes = spec.signature.axes if spec.shards > 1 else {}
+    return AbstractMesh(tuple(axes.values()), tuple(axes), (AxisType.Auto,) * len(axes), abstract_device=device)
 
 
-def _type_of(item: Array | Scalar, spec: OpSpec, variant: Variant) -> jax.ShapeDtypeStruct:
-    try:
-        shape = shape_of(item, bucket_values(spec.signature, variant)) if isinstance(item, Array) else ()
-    except CorruptBundleError:
-        raise BuildError(
-            f"{item.name} has a size that is not static; on {spec.target} each named size must be among the op's "
-            "`axes` or `static_sizes`"
-        ) from None
-    return jax.ShapeDtypeStruct(shape, item.dtype)
+def _types_of(items: Sequence[Array | Scalar], spec: OpSpec, variant: Variant) -> list[jax.ShapeDtypeStruct]:
+    signature, types = spec.signature, []
+    for item in items:
+        try:
+            shape = shape_of(item, bucket_values(signature, variant)) if isinstance(item, Array) else ()
+        except CorruptBundleError:
+            raise BuildError(
+                f"{item.name} has a size that is not static; on {spec.target} each named size must be among the op's "
+                "`axes` or `static_sizes`"
+            ) from None
+        types.append(jax.ShapeDtypeStruct(shape, item.dtype))
+    return types
 
 
 def _check_results(spec: OpSpec, variant: Variant, results: Any) -> None:
     def describe(values: Any) -> str:
         return ", ".join(f"{value.dtype}{list(value.shape)}" for value in values)
 
-    expected = describe(_type_of(result, spec, variant) for result in spec.signature.results)
+    expected = describe(_types_of(spec.signature.results, spec, variant))
     if (found := describe(results)) != expected:
         raise BuildError(f"expected {spec.backend_name} to return the signature's {expected}; found {found}")

@@ -127,21 +127,27 @@ def test_libtpu_is_told_to_ask_no_server_and_take_no_lock_before_it_loads(tmp_pa
 
 
 @pytest.mark.parametrize(
-    ("target", "name", "config", "bounds"),
+    ("target", "name", "config", "bounds", "wrap"),
     [
-        ("tpu:v4", "v4:2x2x1", "megacore", (2, 2, 1)),
-        ("tpu:v5p:2x2", "v5:2x2x1", "megacore", (2, 2, 1)),
-        ("tpu:v5e", "v5e:1x1", "default", (1, 1, 1)),
-        ("tpu:v6e:2x2", "v6e:2x2", "default", (2, 2, 1)),
-        ("tpu:v6e:2x4", "v6e:2x4", "default", (2, 4, 1)),
-        ("tpu:7x", "tpu7x:1x1x1", "default", (1, 1, 1)),
+        ("tpu:v4", "v4:2x2x1", "megacore", (2, 2, 1), ""),
+        ("tpu:v5p:2x2", "v5:2x2x1", "megacore", (2, 2, 1), ""),
+        ("tpu:v5p:2x4x4", "v5:2x4x4", "megacore", (2, 2, 1), ""),
+        ("tpu:v5p:4x4x8", "v5:4x4x8", "megacore", (2, 2, 1), "xyz"),
+        ("tpu:v5e", "v5e:1x1", "default", (1, 1, 1), ""),
+        ("tpu:v6e:2x2", "v6e:2x2", "default", (2, 2, 1), ""),
+        ("tpu:v6e:2x4", "v6e:2x4", "default", (2, 4, 1), ""),
+        ("tpu:v6e:4x4", "v6e:4x4", "default", (2, 2, 1), ""),
+        ("tpu:v6e:8x16", "v6e:8x16", "default", (2, 2, 1), "y"),
+        ("tpu:7x", "tpu7x:1x1x1", "default", (1, 1, 1), ""),
     ],
 )
-def test_topologies(target, name, config, bounds):
+def test_topologies(target, name, config, bounds, wrap):
     found = topology_arguments(parse_target(target))
     assert (found["topology_name"], found["chip_config_name"], found["chips_per_host_bounds"]) == (name, config, bounds)
+    assert found["wrap"] == tuple(axis in wrap for axis in "xyz")
 
 
-def test_a_slice_of_several_hosts_is_refused():
-    with pytest.raises(BuildError, match=r"expected a slice of one host \(1x1, 2x2, 2x4\), found 4x4"):
-        fingerprint(parse_target("tpu:v6e:4x4"), True)
+@pytest.mark.parametrize("target", ["tpu:v6e:3x3", "tpu:v6e:4x4x4", "tpu:v5p:4x4", "tpu:v5p:8x4x4"])
+def test_a_slice_that_does_not_exist_is_refused(target):
+    with pytest.raises(ValueError, match=r"the slices of a \w+ are .*4x4"):
+        parse_target(target)
