@@ -152,8 +152,9 @@ def test_a_file_that_cannot_be_read_or_is_past_a_limit(read, content, message):
 
 
 def test_the_limit_on_a_whole_manifest(read):
+    text = edited("[16, 64]", str([*range(1, 4097)])).replace("[1024, 4096]", "1024")
     with pytest.raises(ManifestError, match="69632 buckets in all are more than the limit of 65536"):
-        read(edited("[16, 64]", str([*range(1, 2049)])), *TARGET_NAMES, "tpu:v6e:2x2", "tpu:v6e:2x4", "tpu:v5e:2x2")
+        read(text, *TARGET_NAMES, "tpu:v6e:2x2", "tpu:v6e:2x4", "tpu:v5e:2x2")
 
 
 def test_an_op_without_the_back_end_and_one_that_fails_to_import(project):
