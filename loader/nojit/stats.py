@@ -41,8 +41,8 @@ class _Totals:
             self.misses += calls
             return
         self.hits[bucket] += calls
-        for axis, size in sizes.items():
-            self.used[bucket, axis] += size * calls
+        for (axis, size), bound in zip(sizes.items(), bucket, strict=True):
+            self.used[bucket, axis] += min(size, bound) * calls  # a size past an open end counts as a full bucket
 
 
 class CallStats:

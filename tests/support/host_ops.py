@@ -76,8 +76,14 @@ def clustered(gpu, params, *, x, out):
     multiply[(cdiv(x.shape[0], 512),)](x, out, x.shape[0], 2.0, 512, False, **options)
 
 
+def _doubled(xla, params, *, x):
+    return (2 * x,)
+
+
 CLUSTERED = _op(clustered, lambda params, x: 2 * x, _vector("x"), _vector("out"))
-IN_EIGHTS = _op(clustered, None, _vector("x"), _vector("out"), multiples={"rows": 8})
+IN_EIGHTS = dataclasses.replace(
+    _op(clustered, lambda params, x: 2 * x, _vector("x"), _vector("out"), multiples={"rows": 8}), xla=_doubled
+)
 
 
 @triton.jit

@@ -8,8 +8,10 @@ from typing import Any, NoReturn
 
 from nojit_aot.errors import BuildError
 
+NO_TORCH = "compute in a kernel, and allocate with `gpu.empty` or `gpu.zeros`"
+
 _BINARY = "add sub mul truediv floordiv mod divmod pow matmul lshift rshift and or xor"
-_OTHERS = "lt le gt ge neg pos abs invert bool int index float round floor ceil trunc hash str format"
+_OTHERS = "lt le gt ge neg pos abs invert bool int index float round floor ceil trunc hash str format copy deepcopy"
 
 
 class Refusal(BuildError):
@@ -58,6 +60,11 @@ class StandIn:
     def _refuse(self, use: str) -> NoReturn:
         """Refuse a `use`, such as "bool()", and say what to do instead."""
         raise NotImplementedError
+
+    @classmethod
+    def __torch_function__(cls, function: Any, *_: Any, **__: Any) -> NoReturn:
+        """Refuse torch's functions and operators. A tensor's `==` would otherwise be false."""
+        refuse(f"a launch plan cannot call torch ({function.__name__}); {NO_TORCH}")
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("__") or not hasattr(self._real_type(), name):

@@ -46,6 +46,11 @@ class _Number(StandIn):
     def __repr__(self) -> str:
         return show(self.expr)
 
+    def __copy__(self, *_: Any) -> Any:
+        return self
+
+    __deepcopy__ = __copy__
+
     def __abs__(self) -> Any:
         return _apply("max", self, self * -1) + 0
 

@@ -123,12 +123,17 @@ def scratch_bytes(op: OpEntry, variant: Variant) -> int | None:
     if variant.plan is None:
         return None
     # Any large number will do, since a launch plan caps the multiprocessors at its architecture's maximum.
-    largest: dict[str, Any] = variant.bucket | {MULTIPROCESSORS: sys.maxsize}
+    largest: dict[str, Any] = {MULTIPROCESSORS: sys.maxsize}
+    largest |= {axis: bound for axis, bound in variant.bucket.items() if not _is_open(op, axis, bound)}
     try:
         largest |= {scalar.name: scalar_bounds(scalar, largest)[1] for scalar in op.signature.scalars}
         return int(evaluate(op.plans[variant.plan].scratch_bytes, largest))
     except CorruptBundleError:
         return None
+
+
+def _is_open(op: OpEntry, axis: str, bound: int) -> bool:
+    return axis in op.open_ended and bound == op.buckets[axis][-1]
 
 
 def _op_table(name: str, op: OpEntry) -> Table:
@@ -138,7 +143,7 @@ def _op_table(name: str, op: OpEntry) -> Table:
     for variant in op.variants:
         artifacts = list(op.artifacts(variant))
         kinds = [kind for kind, _ in artifacts]
-        cells = [*map(str, (variant.bucket | variant.static).values())]
+        cells = [f"{size}{'+' * _is_open(op, axis, size)}" for axis, size in (variant.bucket | variant.static).items()]
         cells.append(f"{len(kinds)} × cubin" if op.plans else ", ".join(kinds))  # noqa: RUF001
         cells.append(filesize.decimal(sum(blob.bytes for _, blob in artifacts)))
         if op.plans:

@@ -1,6 +1,7 @@
 """`nojit plan`."""
 
 import json
+import math
 import re
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -94,10 +95,11 @@ def plan(
         click.echo(f"Added up the stats of different ops: {', '.join(traffic.ops)}.", err=True)
     axes = _axes_for(manifest, traffic) if manifest else list(traffic.counts)
     count, multiple, limit = (_by_axis(settings, axes) for settings in (counts, multiples, limits))
+    multiple = dict.fromkeys(axes, DEFAULT_MULTIPLE) | multiple
+    for spec in manifest.specs if manifest else ():
+        multiple = {axis: math.lcm(step, spec.signature.multiple_of(axis)) for axis, step in multiple.items()}
     choices = [
-        choose_buckets(
-            axis, traffic.counts[axis], count.get(axis, 1), multiple.get(axis, DEFAULT_MULTIPLE), limit.get(axis)
-        )
+        choose_buckets(axis, traffic.counts[axis], count.get(axis, 1), multiple[axis], limit.get(axis))
         for axis in axes
         if axis in count or not manifest
     ]

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from nojit.format.index import OpEntry, Variant
-from nojit.format.schema import SchemaError, decode
+from nojit.format.schema import MAX_COUNT, SchemaError, decode
 from nojit.format.signature import Signature
 from nojit.runtime import PLATFORMS
 from nojit_aot.authoring.op import Backend, Op, backend_name, find_op, op_reference, resolve_backend
@@ -105,13 +105,24 @@ class OpSpec:
             for size in (self.buckets | self.static).get(axis, ()):
                 if size % multiple:
                     raise ManifestError(f"{self.origins[axis]}: the op takes multiples of {multiple}, found {size}")
-        for variant in self.variants() if self.op.check else ():
-            try:
-                self.op.check(self.shard_params, self.target, variant.bucket | variant.static)  # type: ignore[misc]
-            except SchemaError as error:
+        for variant in self.variants():
+            if error := self._refusal(variant.bucket | variant.static):
                 in_manifest = f"ops.{self.short_name}.{error.key} in {self.name.partition('/')[0]}.toml"
                 place = self.origins.get(error.key.removeprefix("buckets."), in_manifest)
-                raise ManifestError(f"{self.label(variant)}: {place}: {error.problem}") from None
+                raise ManifestError(f"{self.label(variant)}: {place}: {error.problem}")
+            if (axes := self.open_axes(variant.bucket)) and (
+                error := self._refusal(variant.bucket | dict.fromkeys(axes, MAX_COUNT))
+            ):
+                advice = f"remove {' or '.join(axes)} from `open_ended`, since the op has a limit"
+                raise ManifestError(f"{self.label(variant)}: {advice}: {error.problem}")
+
+    def _refusal(self, sizes: Mapping[str, int]) -> SchemaError | None:
+        try:
+            if self.op.check:
+                self.op.check(self.shard_params, self.target, sizes)
+        except SchemaError as error:
+            return error
+        return None
 
     def variants(self) -> Iterator[Variant]:
         """Yield a variant with no artifacts for every combination of buckets and static sizes."""

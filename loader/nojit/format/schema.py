@@ -13,6 +13,8 @@ from typing import Annotated, Any, Literal, NamedTuple, TypeVar
 
 T = TypeVar("T")
 
+MAX_COUNT = 2**31 - 1
+
 _NOUNS: dict[type, str] = {
     bool: "true or false",
     int: "an integer",
@@ -39,8 +41,8 @@ class SchemaError(Exception):
 
 
 def _positive(value: int) -> int:
-    if not 0 < value < 2**31:
-        raise ValueError(f"expected an integer from 1 to {2**31 - 1}, found {value}")
+    if not 0 < value <= MAX_COUNT:
+        raise ValueError(f"expected an integer from 1 to {MAX_COUNT}, found {value}")
     return value
 
 

@@ -54,6 +54,12 @@ def test_only_the_axes_that_were_asked_for_change(update, newline):
     assert "cuda:sm90: 8 artifacts; the largest tokens fell from 2048 to 104" in notes
 
 
+def test_buckets_are_multiples_of_what_the_op_declares(update):
+    text = 'targets = ["cuda:sm90"]\n[ops.op]\nkernel = "support.host_ops:IN_EIGHTS"\nbuckets.rows = [8]\n'
+    after, _ = update(text, "--buckets", 2, "--multiple", 3, log="rows\n8\n80\n")
+    assert after == text.replace("[8]", "[24, 96]")
+
+
 def test_pages_are_the_manifest_s_and_comments_in_a_list_stay(update):
     after, notes = update(MANIFEST, "--buckets", "pages_per_seq=2")
     assert after == MANIFEST.replace("    96,", "    8,\n    96,").replace("    1024,\n", "")

@@ -1,5 +1,6 @@
 """Launch plans of each kind of host function, over a driver that only records, against Triton's own launcher."""
 
+import dataclasses
 import struct
 import types
 
@@ -7,6 +8,7 @@ import numpy as np
 import pytest
 import torch
 import triton
+from click.testing import CliRunner
 from triton.backends.nvidia import driver as triton_driver
 
 import nojit
@@ -17,6 +19,8 @@ from nojit_aot.backends.cuda import triton_private
 from nojit_aot.backends.cuda.jit import TorchGpu, bind_jit
 from nojit_aot.backends.cuda.trace import trace
 from nojit_aot.build import build
+from nojit_aot.bundles.inspect import scratch_bytes
+from nojit_aot.cli import main
 from nojit_aot.manifest import read_manifest
 from nojit_aot.spec import OpSpec
 from nojit_aot.verify import parity
@@ -182,6 +186,19 @@ def test_large_integers_are_never_narrowed_and_an_open_axis_has_no_end(gpu, ops,
     assert struct.unpack_from(f"Pi{code}?", gpu.launches[0].parameters)[1:] == (rows, rows * 151936, rows > 100)
     assert gpu.launches[0].threads == (32 if rows <= 64 else 64)
     assert ops.wide.bucket(rows=rows) == {"rows": rows}
+
+
+def test_a_call_past_an_open_end_counts_as_a_full_bucket(gpu, ops):
+    ops.wide(zeros(10**5))
+    assert ops.wide.stats()["buckets"] == [{"bucket": {"rows": 16384}, "hits": 1, "padding": {"rows": 0}}]
+    assert ops.wide.stats()["sizes"] == {"rows": [[10**5, 1]]}
+
+
+def test_inspect_marks_an_open_end_and_does_not_bound_its_scratch(built):
+    assert "16384+" in CliRunner().invoke(main, ["inspect", str(built.folder)]).output
+    closed = built.ops["m/chained"]
+    opened = dataclasses.replace(closed, open_ended=("rows",))
+    assert [scratch_bytes(op, op.variants[0]) for op in (closed, opened)] == [100 * 4096, None]
 
 
 def test_an_axis_is_open_only_if_the_manifest_says_so(ops):

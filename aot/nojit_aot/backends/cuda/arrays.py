@@ -6,12 +6,10 @@ from collections.abc import Iterator, Sequence
 from typing import Any, NoReturn, Protocol
 
 from nojit.format.dtypes import known_dtype
-from nojit_aot.authoring.stand_in import StandIn, is_tracing, refuse
+from nojit_aot.authoring.stand_in import NO_TORCH, StandIn, is_tracing, refuse
 from nojit_aot.authoring.symbolic import Size, cdiv, divisor_of, known
 from nojit_aot.backends.cuda.type_checks import TorchLike, import_torch
 from nojit_aot.backends.cuda.views import View
-
-_NO_TORCH = "compute in a kernel, and allocate with `gpu.empty` or `gpu.zeros`"
 
 
 class Memory(Protocol):
@@ -78,12 +76,8 @@ class SymArray(TorchLike, StandIn):
         """`match` and torch's C++ ask for this. If told `Tensor`, the C++ would read this object as one."""
         return self._refuse("a torch function, or `match` in place of `isinstance`") if is_tracing() else SymArray
 
-    @classmethod
-    def __torch_function__(cls, function: Any, *_: Any, **__: Any) -> NoReturn:
-        refuse(f"a launch plan cannot call torch ({function.__name__}); {_NO_TORCH}")
-
     def _refuse(self, use: str) -> NoReturn:
-        refuse(f"{self!r} has no data while it is traced, and a launch plan cannot call torch ({use}); {_NO_TORCH}")
+        refuse(f"{self!r} has no data while it is traced, and a launch plan cannot call torch ({use}); {NO_TORCH}")
 
     @property
     def dtype(self) -> Any:
@@ -134,11 +128,13 @@ class SymArray(TorchLike, StandIn):
     def __iter__(self) -> Iterator["SymArray"]:
         return iter(self.unbind())
 
-    def new_empty(self, *shape: Any, dtype: Any = None) -> "SymArray":
+    def new_empty(self, *shape: Any, dtype: Any = None, device: Any = None) -> "SymArray":
+        if device is not None and device is not self.device:
+            refuse(f"scratch is on the device of the op's arrays; leave out device={device!r}")
         return self._memory.empty(_sizes(shape), dtype or self._layout.dtype)
 
-    def new_zeros(self, *shape: Any, dtype: Any = None) -> "SymArray":
-        return self.new_empty(*shape, dtype=dtype).zero_()
+    def new_zeros(self, *shape: Any, **options: Any) -> "SymArray":
+        return self.new_empty(*shape, **options).zero_()
 
     def zero_(self) -> "SymArray":
         self._memory.clear(self._layout)

@@ -91,10 +91,12 @@ class _Tracer:
         return SymArray(View(array.name, array.align, 0, array.dtype, *self.symbols.layout(array), self._require), self)
 
     def empty(self, shape: Sequence[Size], dtype: Any) -> SymArray:
-        sizes = tuple(size + 0 for size in map(unwrap, shape))
+        sizes = tuple(_integer(size, "a shape") + 0 for size in shape)
+        for size in sizes:  # a negative size would move the later arrays onto the earlier ones
+            self._require(size >= 0, f"a scratch array cannot have the negative size {size!r}")
         layout = dtype_name(dtype), sizes, contiguous_strides(sizes)
         view = View(SCRATCH, SCRATCH_ALIGN, self.scratch_bytes, *layout, self._require)
-        self.scratch_bytes += aligned(_integer(math.prod(sizes) * view.itemsize, "a shape"))
+        self.scratch_bytes += aligned(math.prod(sizes) * view.itemsize)
         return SymArray(view, self)
 
     def zeros(self, shape: Sequence[Size], dtype: Any) -> SymArray:
@@ -115,7 +117,7 @@ class _Tracer:
             specialized, flat = triton_private.specialize(kernel, samples, options, self.arch.capability), Flattened()
             for name, kind in specialized.types.items():
                 flat.add(name, kind, arguments[name])
-            first, *others = (_integer(size, "a grid") for size in (grid(arguments) if callable(grid) else grid))
+            first, *others = _grid(grid(arguments) if callable(grid) else grid)
             sizes = tuple(map(expr_of, (first * condition, *others)))
             unhinted = () if clears else tuple(unhinted_names(kernel, arguments, self.symbols))
             passed = tuple(flat.arguments), tuple(flat.descriptors)
@@ -162,6 +164,12 @@ def trace(spec: OpSpec, bucket: Mapping[str, int]) -> Trace:
         raise BuildError(f"the host function cannot be traced: {reason}{lines}") from error
     choices = tracer.chooser.knobs, tuple(tracer.chooser.chosen)
     return Trace(tuple(tracer.launches), expr_of(tracer.scratch_bytes), tuple(tracer.checks.values()), *choices)
+
+
+def _grid(sizes: Any) -> list[Size]:
+    if not (isinstance(sizes, Sequence) and 1 <= len(sizes) <= 3):
+        refuse(f"expected a grid to be a tuple of one to three sizes, found {sizes!r}")
+    return [_integer(size, "a grid") for size in sizes]
 
 
 def _integer(value: Any, where: str) -> Any:

@@ -190,6 +190,16 @@ def test_a_multiple_must_name_a_size_and_divide_its_buckets(tmp_path):
     assert ({size % 8 for size in sizes}, sizes[:2], sizes[4]) == ({0}, [64, 8], 72)
 
 
+def test_a_multiple_also_holds_on_xla_targets(tmp_path, command, caplog):
+    folder = build_bundle(tmp_path, spec_of(tmp_path, "IN_EIGHTS", 64, "cpu"))
+    assert not caplog.records  # the padding check ran
+    command("verify", folder)
+    op = nojit.load(folder)["model/op"]
+    assert op.as_torch_op()(torch.ones(24)).tolist() == [2] * 24
+    with pytest.raises(nojit.ArgumentError, match="rows: expected a multiple of 8, found 25"):
+        op(np.ones(25, np.float32))
+
+
 @pytest.mark.parametrize(
     ("rows", "way", "problem"),
     [([64], "", "may be more than 64"), ([64, 128], "sized by the bound", "rows is open-ended")],
@@ -198,6 +208,16 @@ def test_an_open_axis_is_refused_if_the_launch_plan_depends_on_its_bound(tmp_pat
     assert trace(spec_of(tmp_path, "WIDE", rows, way=way), {"rows": rows[-1]}).launches
     with pytest.raises(BuildError, match=f"(?s){problem}.*open_ended.*host_ops.py"):
         trace(spec_of(tmp_path, "WIDE", rows, way=way, open_ended=["rows"]), {"rows": rows[-1]})
+
+
+def test_an_open_axis_is_refused_if_the_op_limits_it(tmp_path):
+    def spec(axis):
+        keys = {"heads": 4, "selected": 4, "block_size": 8, "open_ended": [axis]}
+        return write_spec(tmp_path, "cuda:sm90", "nsa_block_mask", {"batch": 2, "tokens": 64}, **keys)
+
+    spec("batch").check_fits()
+    with pytest.raises(ManifestError, match="remove tokens from `open_ended`, since the op has a limit: expected at"):
+        spec("tokens").check_fits()
 
 
 def test_open_ended_names_axes_of_a_cuda_target(tmp_path):

@@ -1,6 +1,7 @@
 """A traced value answers as the real one would, or it stops the build."""
 
 import contextlib
+import copy
 import functools
 import itertools
 import math
@@ -73,6 +74,7 @@ ANSWERED = [
     lambda x, strided: (x.shape[0] == strided.shape[0], x.shape[0] != strided.size(0), x.shape[0] == "auto"),
     lambda x: (x.shape[1] % 16 == 0, bool(x.shape[1] % 32), bool(x.shape[0] <= 64), bool(x.shape[0] + 1)),
     lambda x, count: (min(x.shape[0], 100) is not None, x.shape[0] == 65, bool(count < 11), count == -2),
+    lambda x: (copy.deepcopy(x.shape) == x.shape, x.new_empty(2, 3, device=x.device).stride()),
 ]
 
 
@@ -116,6 +118,11 @@ REFUSED = [
     (lambda x: triton.next_power_of_2(x.shape[1]), "gpu.bucket"),
     (lambda x: math.ceil(x.shape[0] / 8), "cdiv"),
     (lambda x: x.shape[0] == 1.0, "float"),
+    (lambda x: x.shape[0] == torch.tensor(3), "cannot call torch"),
+    (lambda x: copy.deepcopy(x), "no data"),
+    (lambda x: x.new_zeros(3, device="cpu"), "leave out device='cpu'"),
+    (lambda gpu: gpu.empty((-5,), "int8"), "negative size -5"),
+    (lambda x: multiply[5](x, x, 1, 1.0, 8, False), "a tuple of one to three sizes"),
     (lambda scale: scale == 1.0, "the float scale"),
     (lambda scale: scale != 1.0, "the float scale"),
     (lambda scale: scale in (0.5, 1.0), "the float scale"),
@@ -222,6 +229,12 @@ def test_an_integer_is_as_wide_as_its_largest_value_in_the_bucket(run_traced, ro
     signature = Signature(arrays, arrays[1:], (Scalar("count", "int32", low=0, high=4096),))
     _, traced = run_traced(lambda x, count, out: store_numbers[(1,)](out, 0, number(x, count), False), signature, rows)
     assert traced.launches[0].arguments[2].type == traced.launches[0].kernel.types["logits"] == kind
+
+
+def test_a_call_is_refused_if_its_scratch_would_have_a_negative_size(run_traced):
+    _, traced = run_traced(lambda gpu, x: gpu.empty((x.shape[0] - 5, x.shape[1]), "float32"))
+    (check,) = traced.checks
+    assert [evaluate(check.condition, {"rows": rows}) for rows in (4, 5)] == [0, 1]
 
 
 def test_hundreds_of_scratch_arrays_fit_a_bundle(run_traced):
