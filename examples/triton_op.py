@@ -23,7 +23,7 @@ def launch(gpu, params, *, gate, up, out):
 
 def signature(params):
     gate, up, out = (Array(name, "bfloat16", ("tokens", "width")) for name in ("gate", "up", "out"))
-    return Signature(arrays=(gate, up), results=(out,))
+    return Signature(arrays=(gate, up), results=(out,), multiples={"width": 16})
 
 
 def reference(params, *, gate, up):

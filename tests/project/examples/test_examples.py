@@ -74,7 +74,7 @@ def test_the_gate_gives_its_reference_under_the_interpreter():
     from support import interpreter
 
     spec = read_manifest(EXAMPLES / "gate.toml")[0]
-    arguments = spec.op.arguments(spec.params, {"tokens": 3, "width": 300}, np.random.default_rng(0))
+    arguments = spec.op.arguments(spec.params, {"tokens": 3, "width": 304}, np.random.default_rng(0))
     # A process of its own, since one that is already running could not import the example.
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), interpreter._start) as process:
         found = process.submit(interpreter._run, spec, {"tokens": 64}, arguments).result()
