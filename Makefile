@@ -22,7 +22,9 @@ ALL_TARGETS := cuda:sm80 cuda:sm86 cuda:sm89 cuda:sm90 cuda:sm100 cuda:sm103 cud
 
 # Without libtpu, TPU targets can only be lowered. A pipeline must ask for that, so that it never ships it unawares.
 define build
-	@if [ "$(LOWER_ONLY)" = 1 ]; then lower=--lower-only; \
+	@targets=$$($(BIN)/python -m tools.targets $(1)) || exit 1; \
+	if ! echo "$$targets" | grep -q '^tpu:'; then lower=; \
+	elif [ "$(LOWER_ONLY)" = 1 ]; then lower=--lower-only; \
 	elif $(INSTALL) --editable ".[tpu]"; then lower=; \
 	elif [ -n "$$CI" ]; then echo "libtpu could not be installed. Set LOWER_ONLY=1 to build without it." >&2; exit 1; \
 	else echo "libtpu could not be installed, so TPU targets are lowered only." >&2; lower=--lower-only; fi; \

@@ -11,7 +11,11 @@ from support.pages import ROOT
 
 pytestmark = pytest.mark.skipif(not shutil.which("make"), reason="needs make")
 
-TOOLS = {"python": 'case "$*" in *"[tpu]"*) exit $PIP_TPU;; esac', "nojit": 'echo "nojit $*"; exit ${NOJIT_STATUS:-0}'}
+PYTHON = f"""case "$*" in
+*"[tpu]"*) echo "pip was asked for libtpu"; exit $PIP_TPU;;
+*tools.targets*) PYTHONPATH="{os.pathsep.join([str(ROOT), *sys.path])}" exec "{sys.executable}" "$@";;
+esac"""
+TOOLS = {"python": PYTHON, "nojit": 'echo "nojit $*"; exit ${NOJIT_STATUS:-0}'}
 TOOLS |= {"nvidia-smi": "exit ${SMI_STATUS:-0}", "pytest": f'exec "{sys.executable}" -m pytest "$@"'}
 
 
@@ -20,6 +24,8 @@ def make(tmp_path):
     (tmp_path / ".venv/bin").mkdir(parents=True)
     for name in ("Makefile", "pyproject.toml", "constraints.txt"):
         shutil.copy(ROOT / name, tmp_path)
+    (tmp_path / "shapes").mkdir()
+    shutil.copy(ROOT / "shapes/llama3-8b.toml", tmp_path / "shapes")
     for name, script in TOOLS.items():
         (tool := tmp_path / ".venv/bin" / name).write_text(f"#!/bin/sh\n{script}\n")
         tool.chmod(0o755)
@@ -49,6 +55,22 @@ def test_a_pipeline_never_lowers_unawares(make, goal, has_libtpu, ci, arguments,
     assert (done.returncode != 0) == (outcome == "fails") == ("nojit build" not in done.stdout)
     assert ("--lower-only" in done.stdout) == (outcome == "lowers")
     assert notice in done.stderr
+
+
+@pytest.mark.parametrize(("goal", "asks"), [("artifacts", False), ("artifacts-all", True)])
+def test_libtpu_is_asked_for_only_if_a_target_is_a_tpu(make, tmp_path, goal, asks):
+    """The manifest still has its table of overrides for TPUs."""
+    manifest = tmp_path / "shapes/llama3-8b.toml"
+    manifest.write_text(manifest.read_text().replace('"tpu:v6e", ', ""))
+    done = make(goal, PIP_TPU="1", CI="true")
+    assert ("asked for libtpu" in done.stdout) == (done.returncode != 0) == asks
+    assert "--lower-only" not in done.stdout
+
+
+def test_a_bad_manifest_is_reported_before_libtpu_is_asked_for(make):
+    done = make("artifacts", "MANIFESTS=shapes/absent.toml", PIP_TPU="0")
+    assert (done.returncode != 0, "libtpu" in done.stdout) == (True, False)
+    assert done.stderr.startswith("Error: shapes/absent.toml")
 
 
 def test_a_failed_build_fails_make(make):
