@@ -48,7 +48,7 @@ def uneven_prompts(model, batch, longest):
     """Return `batch` prompts with evenly spaced lengths up to `longest`, padded on the left."""
     lengths = torch.arange(batch, 0, -1) * longest // batch
     mask = (torch.arange(longest).flip(0) < lengths[:, None]).long()
-    ids = torch.randint(1, model.config.vocab_size, mask.shape) * mask
+    ids = torch.randint(1, model.config.get_text_config().vocab_size, mask.shape) * mask
     return {"input_ids": ids.to(model.device), "attention_mask": mask.to(model.device)}
 
 

@@ -1,5 +1,6 @@
 """The build side of nojit. These names are what the author of an op needs; importing them loads no compiler."""
 
+from nojit.attention_layers import AttentionLayer, ModelAttention
 from nojit.format.dtypes import ITEMSIZES
 from nojit.format.expr import Expr
 from nojit.format.schema import Count, SchemaError, decode
@@ -19,6 +20,7 @@ __all__ = [
     "TPU_CHIPS",
     "Arguments",
     "Array",
+    "AttentionLayer",
     "Batches",
     "Count",
     "CudaArch",
@@ -26,6 +28,7 @@ __all__ = [
     "Gpu",
     "Leaf",
     "LogError",
+    "ModelAttention",
     "ModelError",
     "Op",
     "Rule",

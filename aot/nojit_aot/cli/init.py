@@ -1,19 +1,24 @@
 """`nojit init`."""
 
+import importlib.util
 import os
 from collections.abc import Callable
 from importlib import metadata
 from pathlib import Path
+from typing import Any
 
 import click
 
+from nojit import ArgumentError
+from nojit.attention_layers import ModelAttention
 from nojit_aot.authoring.targets import Target, parse_target
-from nojit_aot.errors import ManifestError, ModelError
+from nojit_aot.errors import ManifestError, ModelError, needing_extra
 from nojit_aot.files import replace_file
 from nojit_aot.manifest import parse_manifest
-from nojit_aot.manifest.model_config import read_config
+from nojit_aot.manifest.model_config import CONFIG_NAME, read_config
 
 DEFAULT_TARGETS = ("cuda:sm90", "tpu:v6e", "cpu")
+MAX_LAYERS = 10_000
 
 
 @click.command()
@@ -32,8 +37,15 @@ DEFAULT_TARGETS = ("cuda:sm90", "tpu:v6e", "cpu")
 @click.option(
     "--out", type=click.Path(path_type=Path), help="A new file, or - to print it.  [default: shapes/NAME.toml]"
 )
+@click.option("--trust-remote-code", is_flag=True, help="Run the Python files of the model's own repository.")
 def init(
-    model: str, ranks: int, dtype: str | None, kv_dtype: str | None, targets: tuple[Target, ...], out: Path | None
+    model: str,
+    ranks: int,
+    dtype: str | None,
+    kv_dtype: str | None,
+    targets: tuple[Target, ...],
+    out: Path | None,
+    trust_remote_code: bool,
 ) -> None:
     """Write the manifest of a model.
 
@@ -41,12 +53,13 @@ def init(
     """
     try:
         name, config = read_config(model)
-        text = _manifest_writer()(name, config, [*map(str, targets or DEFAULT_TARGETS)], ranks, dtype, kv_dtype)
+        source = _trace(model, config, trust_remote_code) or config
+        text = _manifest_writer()(name, source, [*map(str, targets or DEFAULT_TARGETS)], ranks, dtype, kv_dtype)
         path = out or Path("shapes")
         if out is None or out.is_dir():
             path /= f"{name}-tp{ranks}.toml" if ranks > 1 else f"{name}.toml"
         specs = parse_manifest(path, text)
-    except ModelError as error:
+    except (ModelError, ArgumentError) as error:
         raise ModelError(f"{model}: {error}") from None
     except ManifestError as error:
         raise ModelError(f"{model}: its manifest could not be built: {error}") from None
@@ -55,6 +68,21 @@ def init(
         return
     _create(path, text)
     click.echo(f"Wrote {path}, with {', '.join(dict.fromkeys(spec.name for spec in specs))}. Next: nojit build {path}")
+
+
+def _trace(model: str, config: dict[str, Any], trust_remote_code: bool) -> ModelAttention | None:
+    """Return the attention that the model's code computes, or None if transformers is not installed."""
+    for keys in (config, config.get("text_config")):
+        count = keys.get("num_hidden_layers") if isinstance(keys, dict) else None
+        if isinstance(count, int) and count > MAX_LAYERS:
+            raise ModelError(f"num_hidden_layers: expected at most {MAX_LAYERS}, found {count}")
+    if not (trust_remote_code or all(map(importlib.util.find_spec, ("torch", "transformers")))):
+        return None
+    with needing_extra("transformers"):
+        from nojit.transformers.trace import trace_model
+    # transformers looks for a model's own code in its folder.
+    location = str(Path(model).parent) if Path(model).name == CONFIG_NAME and Path(model).is_file() else model
+    return trace_model(location, config, trust_remote_code)
 
 
 def _manifest_writer() -> Callable[..., str]:

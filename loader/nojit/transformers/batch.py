@@ -45,7 +45,7 @@ class PaddedBatch:
     """The new tokens of one forward pass, which all layers share."""
 
     def __init__(self, live: NDArray[np.bool_], past: int, tables: dict[str, PageTable]) -> None:
-        self.past, self.length = past, int(live.shape[1])
+        self.live, self.past, self.length = live, past, int(live.shape[1])
         self._new, self._past_lens, self._tables = live[:, past:], live[:, :past].sum(axis=1), tables
         self._rows = None if self._new.all() else torch.from_numpy(np.flatnonzero(self._new))
         self._calls: dict[tuple[str, torch.device], OpCalls] = {}
@@ -94,8 +94,6 @@ class Sequences:
     def __init__(self) -> None:
         self._live: NDArray[np.bool_] = np.zeros((0, 0), bool)
         self._tables: dict[str, PageTable] = {}
-        # True between a layer's `update` and its `attend`.
-        self.awaits_attention = False
 
     def extend(self, live: NDArray[np.bool_], past: int) -> PaddedBatch:
         """Start a forward pass. `live` is its attention mask, whose first `past` columns are already cached."""
@@ -106,7 +104,7 @@ class Sequences:
                 f"attention_mask: expected its first {past} columns to be those that the cache was filled with; "
                 "pass the same batch and mask, or a new cache"
             )
-        self._live, self.awaits_attention = live, False
+        self._live = live
         return PaddedBatch(live, past, self._tables)
 
 

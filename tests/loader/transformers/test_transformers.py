@@ -46,15 +46,6 @@ def assert_same_generation(ours, stock):
     torch.testing.assert_close(torch.stack(ours.logits), torch.stack(stock.logits), atol=1e-4, rtol=0)
 
 
-@pytest.fixture(autouse=True)
-def _one_thread():
-    """torch's threads spin while they wait, which on busy cores takes longer than the work."""
-    threads = torch.get_num_threads()
-    torch.set_num_threads(1)
-    yield
-    torch.set_num_threads(threads)
-
-
 @pytest.fixture(scope="module")
 def bundle_of(tmp_path_factory):
     @functools.cache

@@ -1,18 +1,17 @@
-"""How each family of models attends. The rules and defaults are those of Hugging Face transformers 5.
+"""Read the attention of some common families from a `config.json`, for an install that has no transformers.
 
-A `config.json` alone is not enough: Qwen2.5 names a window that it does not use, and gpt-oss names no sinks. So
-a family that is not listed here is refused.
+The rules and defaults are those of transformers 5. The file alone is not enough: Qwen2.5 names a window that it does
+not use, and gpt-oss names no sinks. So a family that is not listed here is refused.
 """
 
 import dataclasses
-from collections import Counter
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Annotated, Any, Literal
 
-from nojit_aot import Count, ModelError, SchemaError, decode
+from nojit_aot import AttentionLayer, Count, ModelAttention, ModelError, SchemaError, decode
 
-MAX_LAYERS = 10_000
+_INSTALL = 'install transformers: pip install "nojit[transformers]"'
 
 
 def _positive(value: float) -> float:
@@ -53,22 +52,6 @@ class Family:
     scale: Callable[[Config], float] = lambda config: config.head_size**-0.5
     soft_cap: bool = False
     sinks: bool = False
-
-
-@dataclass(frozen=True)
-class Attention:
-    """A model's attention, over all of its ranks."""
-
-    q_heads: int
-    kv_heads: int
-    head_dim: int
-    scale: float
-    soft_cap: float | None
-    sinks: bool
-    # The number of layers with each window. None is full attention.
-    layers: Mapping[int | None, int]
-    context: int | None
-    dtype: str | None
 
 
 def _by_layer_types(otherwise: Callable[[Config, int], bool]) -> Callable[[Config, int], bool]:
@@ -120,11 +103,10 @@ _UNSUPPORTED = {
     "attention_chunk_size": "chunked attention",
     "is_encoder_decoder": "an encoder and cross-attention",
     "use_bidirectional_attention": "attention that is not causal",
-    "text_config": "several parts; for its language model alone, give init a file that holds text_config",
 }
 
 
-def describe(document: dict[str, Any]) -> Attention:
+def describe(document: dict[str, Any]) -> ModelAttention:
     """Return the attention of the model whose `config.json` is `document`, or raise `ModelError`."""
     family = _family(document)
     keys = {key.name for key in dataclasses.fields(Config)}
@@ -133,17 +115,13 @@ def describe(document: dict[str, Any]) -> Attention:
         dtype = decode(str, document.get("dtype") or document.get("torch_dtype") or "")
     except SchemaError as error:
         raise ModelError(str(error)) from None
-    return Attention(
-        q_heads=config.num_attention_heads,
-        kv_heads=config.num_key_value_heads or config.num_attention_heads,
-        head_dim=config.head_size,
-        scale=family.scale(config),
-        soft_cap=config.attn_logit_softcapping if family.soft_cap else None,
-        sinks=family.sinks,
-        layers=_count_windows(family, config),
-        context=config.max_position_embeddings,
-        dtype=dtype or None,
+    heads = config.num_attention_heads, config.num_key_value_heads or config.num_attention_heads, config.head_size
+    soft_cap = config.attn_logit_softcapping if family.soft_cap else None
+    layers = tuple(
+        AttentionLayer(*heads, family.scale(config), window, soft_cap, family.sinks)
+        for window in _windows(family, config)
     )
+    return ModelAttention(layers, config.max_position_embeddings, dtype or None)
 
 
 def _family(document: dict[str, Any]) -> Family:
@@ -155,19 +133,18 @@ def _family(document: dict[str, Any]) -> Family:
     if document.get("is_causal") is False:
         raise ModelError("is_causal: no manifest can be written for a model with attention that is not causal")
     if family is None:
-        raise ModelError(
-            f"model_type: expected one of {', '.join(FAMILIES)}; found {kind!r}. Write its manifest by hand"
-        )
+        raise ModelError(f"model_type: expected one of {', '.join(FAMILIES)}; found {kind!r}. For others, {_INSTALL}")
+    for key in ("per_layer_config", "text_config"):
+        if document.get(key):
+            raise ModelError(f"{key}: to read it, {_INSTALL}")
     return family
 
 
-def _count_windows(family: Family, config: Config) -> Counter[int | None]:
+def _windows(family: Family, config: Config) -> list[int | None]:
     count = config.num_hidden_layers
-    if count > MAX_LAYERS:
-        raise ModelError(f"num_hidden_layers: expected at most {MAX_LAYERS}, found {count}")
     if config.layer_types and len(config.layer_types) != count:
         raise ModelError(f"layer_types: expected one for each of {count} layers, found {len(config.layer_types)}")
     sliding = [family.has_window(config, layer) for layer in range(count)]
     if any(sliding) and config.sliding_window is None:
         raise ModelError("sliding_window: expected an integer, because some layers slide; found null")
-    return Counter(config.sliding_window if has_window else None for has_window in sliding)
+    return [config.sliding_window if has_window else None for has_window in sliding]

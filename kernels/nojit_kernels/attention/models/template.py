@@ -2,11 +2,12 @@
 
 import json
 import math
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from nojit_aot import ModelError
-from nojit_kernels.attention.models.families import Attention, describe
+from nojit_aot import AttentionLayer, ModelAttention, ModelError
+from nojit_kernels.attention.models.families import describe
 
 PAGE_SIZE, TPU_PAGE_SIZE = 16, 128
 # The longest sequence on `tpu` and `cpu`, where every call pays for the page table's width.
@@ -14,48 +15,61 @@ STATIC_CONTEXT = 16_384
 
 
 def write_manifest(
-    name: str, config: dict[str, Any], targets: Sequence[str], ranks: int, dtype: str | None, kv_dtype: str | None
+    name: str,
+    source: ModelAttention | dict[str, Any],
+    targets: Sequence[str],
+    ranks: int,
+    dtype: str | None,
+    kv_dtype: str | None,
 ) -> str:
-    """Return the manifest for the model `name` with this `config`, for one of `ranks` tensor-parallel ranks.
+    """Return the manifest for the model `name`, for one of `ranks` tensor-parallel ranks.
 
-    `dtype` replaces the model's own, and `kv_dtype` asks for an fp8 cache.
+    `source` is the model's traced attention, or else its `config.json`. `dtype` replaces the model's own, and
+    `kv_dtype` asks for an fp8 cache.
     """
-    model = describe(config)
-    q_heads, kv_heads = _heads_of_a_rank(model, ranks)
+    model = source if isinstance(source, ModelAttention) else describe(source)
     where = f"each of {ranks} tensor-parallel ranks" if ranks > 1 else "one device"
     parts = [f"# {name} on {where}.\n{_lines({'targets': list(targets)})}"]
-    for window, layers in sorted(model.layers.items(), key=lambda item: item[0] or 0):
-        op = "ops.sliding_attention" if window and len(model.layers) > 1 else "ops.attention"
+    # Layers that differ in their KV heads alone may be the same on a rank, and then need one op.
+    counts = Counter(_on_a_rank(layer, ranks) for layer in model.layers)
+    for op, layer in _name_ops(list(counts)).items():
         keys = {
             "kernel": "ragged_paged_attention",
             "dtype": dtype or model.dtype or "bfloat16",
             "kv_dtype": kv_dtype,
             "quantize_on_write": bool(kv_dtype) or None,
-            "q_heads": q_heads,
-            "kv_heads": kv_heads,
-            "head_dim": model.head_dim,
+            **layer._asdict(),
+            "attention_sink": layer.attention_sink or None,
             "page_size": PAGE_SIZE,
             "num_pages": 4096,
-            "softmax_scale": model.scale,
-            "sliding_window": window,
-            "logits_soft_cap": model.soft_cap,
-            "attention_sink": model.sinks or None,
         }
-        parts.append(f"# For {layers} of its {sum(model.layers.values())} layers.\n[{op}]\n{_lines(keys)}")
+        parts.append(f"# For {counts[layer]} of its {len(model.layers)} attention layers.\n[{op}]\n{_lines(keys)}")
         parts += _sizes(op, model.context or STATIC_CONTEXT)
     return "\n".join(parts)
 
 
-def _heads_of_a_rank(model: Attention, ranks: int) -> tuple[int, int]:
-    """Return one rank's query and KV heads. With more ranks than KV heads, each rank has a copy of one."""
+def _name_ops(layers: Sequence[AttentionLayer]) -> dict[str, AttentionLayer]:
+    """Name a table for each distinct layer: `attention`, then `attention_2`, and likewise `sliding_attention`."""
+    full = [layer for layer in layers if not layer.sliding_window]
+    sliding = [layer for layer in layers if layer.sliding_window]
+    groups = {"attention": full, "sliding_attention": sliding} if full else {"attention": sliding}
+    return {
+        f"ops.{name}_{number}" if number > 1 else f"ops.{name}": layer
+        for name, group in groups.items()
+        for number, layer in enumerate(group, 1)
+    }
+
+
+def _on_a_rank(layer: AttentionLayer, ranks: int) -> AttentionLayer:
+    """Return one rank's part of `layer`. With more ranks than KV heads, each rank has a copy of one."""
 
     def splits(count: int) -> bool:
-        return model.q_heads % count == 0 and (model.kv_heads % count == 0 or count % model.kv_heads == 0)
+        return layer.q_heads % count == 0 and (layer.kv_heads % count == 0 or count % layer.kv_heads == 0)
 
     if not splits(ranks):
-        choices = ", ".join(str(count) for count in range(1, min(model.q_heads, 256) + 1) if splits(count))
-        raise ModelError(f"--tp: {model.q_heads} query and {model.kv_heads} KV heads split {choices} ways, not {ranks}")
-    return model.q_heads // ranks, max(model.kv_heads // ranks, 1)
+        choices = ", ".join(str(count) for count in range(1, min(layer.q_heads, 256) + 1) if splits(count))
+        raise ModelError(f"--tp: {layer.q_heads} query and {layer.kv_heads} KV heads split {choices} ways, not {ranks}")
+    return layer._replace(q_heads=layer.q_heads // ranks, kv_heads=max(layer.kv_heads // ranks, 1))
 
 
 def _sizes(op: str, context: int) -> list[str]:

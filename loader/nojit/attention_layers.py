@@ -1,10 +1,8 @@
-"""Choose the op that was built for a layer."""
+"""Describe a model's attention layers, and match each to the op that was built for it. No framework is needed."""
 
 import math
 from collections.abc import Mapping
 from typing import Any, NamedTuple
-
-import torch
 
 from nojit.errors import ArgumentError, IncompatibleBundleError
 from nojit.op import LoadedOp
@@ -12,51 +10,58 @@ from nojit.op import LoadedOp
 _ARRAYS = ["queries", "keys", "values", "kv_cache", "kv_lens", "block_tables", "query_start_loc", "distribution"]
 
 
-class LayerConfig(NamedTuple):
+class AttentionLayer(NamedTuple):
     """What a layer computes, under the names of the manifest's keys."""
 
-    dtype: torch.dtype
     q_heads: int
     kv_heads: int
     head_dim: int
     softmax_scale: float
-    sliding_window: int | None
-    logits_soft_cap: float | None
-    attention_sink: bool
+    sliding_window: int | None = None
+    logits_soft_cap: float | None = None
+    attention_sink: bool = False
+
+
+class ModelAttention(NamedTuple):
+    """A model's attention, over all of its ranks."""
+
+    layers: tuple[AttentionLayer, ...]
+    # The longest sequence and the dtype, if the model's configuration gives them.
+    context: int | None
+    dtype: str | None
 
 
 class AttentionOps:
-    """The `ragged_paged_attention` ops of a bundle."""
+    """The `ragged_paged_attention` ops of a bundle. `how_to_choose` tells the user how to leave some of them out."""
 
-    def __init__(self, ops: Mapping[str, LoadedOp]) -> None:
+    def __init__(self, ops: Mapping[str, LoadedOp], how_to_choose: str) -> None:
         self._ops = [op for op in ops.values() if [array.name for array in op.signature.arrays[:-1]] == _ARRAYS]
-        self._found: dict[LayerConfig, LoadedOp] = {}
+        self._how_to_choose = how_to_choose
+        self._found: dict[tuple[AttentionLayer, str], LoadedOp] = {}
         if not self._ops:
             raise IncompatibleBundleError(
                 f"expected a ragged_paged_attention op, found {', '.join(ops) or 'none'}; `nojit init` writes one"
             )
 
-    def find(self, layer: LayerConfig) -> LoadedOp:
-        """Return the one op that was built for `layer`."""
-        if layer not in self._found:
-            self._found[layer] = self._only_match(layer)
-        return self._found[layer]
+    def find(self, layer: AttentionLayer, dtype: str) -> LoadedOp:
+        """Return the one op that was built for `layer` with queries, keys and values of `dtype`."""
+        if (layer, dtype) not in self._found:
+            self._found[layer, dtype] = self._only_match({"dtype": dtype} | layer._asdict())
+        return self._found[layer, dtype]
 
-    def _only_match(self, layer: LayerConfig) -> LoadedOp:
-        mismatches = {op: _mismatches(op, layer) for op in self._ops}
+    def _only_match(self, needs: Mapping[str, Any]) -> LoadedOp:
+        mismatches = {op: _mismatches(op, needs) for op in self._ops}
         matches = [op for op in self._ops if not mismatches[op]]
         if len(matches) > 1:
-            raise ArgumentError(
-                f"{', '.join(op.name for op in matches)} all fit a layer; choose with attach(ops=[...])"
-            )
+            names = ", ".join(op.name for op in matches)
+            raise ArgumentError(f"{names} all fit a layer; choose with {self._how_to_choose}")
         if not matches:
             reasons = "".join(f"\n  {op.name}: {'; '.join(mismatches[op])}" for op in self._ops)
             raise IncompatibleBundleError(f"no op fits a layer; `nojit init` writes the model's manifest:{reasons}")
         return matches[0]
 
 
-def _mismatches(op: LoadedOp, layer: LayerConfig) -> list[str]:
-    needs = layer._asdict() | {"dtype": str(layer.dtype).removeprefix("torch.")}
+def _mismatches(op: LoadedOp, needs: Mapping[str, Any]) -> list[str]:
     mismatches = [
         f"built with {key} = {op.params[key]}, and the layer has {need}"
         for key, need in needs.items()
