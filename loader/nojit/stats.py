@@ -31,6 +31,8 @@ class _Totals:
         self.hits: Counter[tuple[int, ...]] = Counter()
         # For each bucket and axis, the sum of the calls' exact sizes.
         self.used: Counter[tuple[tuple[int, ...], str]] = Counter()
+        # For each bucket and axis, the sum of what the bound adds. A size past an open-ended bound is not padded.
+        self.padding: Counter[tuple[tuple[int, ...], str]] = Counter()
 
     def add(self, sizes: Sizes, bucket: tuple[int, ...] | None, calls: int) -> None:
         if not calls:
@@ -42,7 +44,13 @@ class _Totals:
             return
         self.hits[bucket] += calls
         for (axis, size), bound in zip(sizes.items(), bucket, strict=True):
-            self.used[bucket, axis] += min(size, bound) * calls  # a size past an open end counts as a full bucket
+            self.used[bucket, axis] += size * calls
+            self.padding[bucket, axis] += max(bound - size, 0) * calls
+
+    def of_axis(self, axis: str) -> dict[str, int]:
+        """Return the sums of the hits' sizes and of their padding, over all buckets."""
+        sums = {"size": self.used, "padding": self.padding}
+        return {name: sum(counts[bucket, axis] for bucket in self.hits) for name, counts in sums.items()}
 
 
 class CallStats:
@@ -87,6 +95,7 @@ class CallStats:
             "hits": totals.hits.total(),
             "misses": totals.misses,
             "buckets": [self._bucket_summary(totals, bucket) for bucket in sorted(totals.hits)],
+            "totals": {axis: totals.of_axis(axis) for axis in self._axes},
             "sizes": {axis: [list(pair) for pair in sorted(totals.sizes[axis].items())] for axis in self._axes},
         }
 
@@ -96,7 +105,7 @@ class CallStats:
     def _bucket_summary(self, totals: _Totals, bucket: tuple[int, ...]) -> dict[str, Any]:
         bounds, hits = dict(zip(self._axes, bucket, strict=True)), totals.hits[bucket]
         used = {axis: totals.used[bucket, axis] for axis in bounds}
-        padding = {axis: bounds[axis] * hits / used[axis] - 1 if used[axis] else None for axis in bounds}
+        padding = {axis: totals.padding[bucket, axis] / used[axis] if used[axis] else None for axis in bounds}
         return {"bucket": bounds, "hits": hits, "padding": padding}
 
 

@@ -38,9 +38,10 @@ def test_stats_give_hits_padding_misses_and_sizes(bundle):
                 "hits": 4,
                 "misses": 2,
                 "buckets": [
-                    {"bucket": {"rows": 4, "picks": 3}, "hits": 3, "padding": {"rows": 12 / 5 - 1, "picks": 9 / 7 - 1}},
+                    {"bucket": {"rows": 4, "picks": 3}, "hits": 3, "padding": {"rows": 7 / 5, "picks": 2 / 7}},
                     {"bucket": {"rows": 8, "picks": 3}, "hits": 1, "padding": {"rows": 0, "picks": 0}},
                 ],
+                "totals": {"rows": {"size": 13, "padding": 7}, "picks": {"size": 10, "padding": 2}},
                 "sizes": {"rows": [[1, 2], [3, 1], [8, 1], [11, 2]], "picks": [[1, 1], [3, 5]]},
                 "params": {"heads": 4, "slots": 16, "biased": False},
             }

@@ -12,6 +12,7 @@ from pathlib import Path
 import jax
 import jax.numpy as jnp
 import numpy as np
+import prometheus_client
 import pytest
 import torch
 
@@ -136,6 +137,16 @@ def test_planning_from_a_log_and_from_stats(page, checkout, step):
     assert_alike(run_nojit(checkout, *commands(page, "nojit")[0]), blocks(page, "console")[0])
     run(page, {"bundle": run("README.md", step.names(np.array)).bundle, "Path": Path, "json": json})
     assert "tokens = [16]" in run_nojit(checkout, {}, ["plan", "stats.json", "--buckets", 1])
+
+
+@reads("docs/metrics.md")
+def test_metrics(page, step, monkeypatch):
+    monkeypatch.setattr("prometheus_client.REGISTRY", registry := prometheus_client.CollectorRegistry())
+    given = step.names(np.array)
+    run(page, {}).bundle["llama3-8b/attention"](*(given[name] for name in ("q", "k", "v", "kv_cache", *BATCH)))
+    assert registry.get_sample_value("nojit_op_size_total", {"op": "llama3-8b/attention", "axis": "tokens"}) == 9
+    offered = {family.name for family in registry.collect()}
+    assert set(re.findall(r"(nojit_\w+)_(?:total|info)", (ROOT / page).read_text())) == offered
 
 
 @reads("docs/shipping.md")
