@@ -17,6 +17,7 @@ from nojit_aot.build.publish import check_folder, publish
 from nojit_aot.build.recorded import recording_builds
 from nojit_aot.build.runner import Progress, no_progress
 from nojit_aot.build.tunings import tuned_buckets
+from nojit_aot.build.versions import built_with
 from nojit_aot.spec import OpSpec
 from nojit_aot.spec.recording import Recording
 
@@ -72,7 +73,10 @@ def build(
         variants = [job for recording in recordings for job in recording.compiles()]
         compiled, reused = builder.runner.run(builder.compiles(buckets) + variants)
         recorded = {recording.target: recording.entry() for recording in recordings}
-        targets = {str(target): TargetEntry(builder.fingerprint(target), {}, recorded.get(target)) for target in used}
+        targets = {
+            str(target): TargetEntry(builder.fingerprint(target), {}, recorded.get(target), built_with(target, ops))
+            for target in used
+        }
     remaining, entries = iter(buckets), []
     for spec, count in zip(ops, map(len, by_spec), strict=True):
         of_spec = list(itertools.islice(remaining, count))

@@ -23,6 +23,9 @@ def changes(old: Index, new: Index) -> Iterator[str]:
         before, after = old[target], new[target]
         toolchain = list(_changed_values(before.fingerprint, after.fingerprint))
         yield from (f"{target}: toolchain: {edit}" for edit in toolchain)
+        if before.built_with and after.built_with:
+            versions = _changed_values(before.built_with, after.built_with)
+            yield from (f"{target}: built with: {edit}" for edit in versions if edit not in toolchain)
         yield from (f"{target}: {line}" for line in _added_and_removed(before.ops, after.ops, "op "))
         for name in sorted(before.ops.keys() & after.ops.keys()):
             if lines := list(_op_changes(before, after, name, bool(toolchain))):

@@ -64,7 +64,8 @@ def as_json(index: Index) -> dict[str, Any]:
     ]
     refusals = {target: refusal(index, target) for target in index}
     targets = {
-        target: {"runs_here": reason is None, "reason": reason, **_requirements(index[target])}
+        target: {"runs_here": reason is None, "reason": reason, "built_with": index[target].built_with}
+        | _requirements(index[target])
         for target, reason in refusals.items()
     }
     return {"digest": index.digest, "targets": targets, "artifacts": artifacts}
@@ -104,6 +105,9 @@ def as_tables(index: Index) -> Iterator[Table | Text]:
         facts = ", ".join(f"{key} {value}" for key, value in entry.fingerprint.items() if len(value) < 80)
         size = filesize.decimal(sum(blob.bytes for blob in entry.blobs()))
         yield Text.assemble((printable(target), "bold"), f": {size}; {printable(facts)}")
+        if entry.built_with:
+            versions = ", ".join(f"{name} {version}" for name, version in entry.built_with.items())
+            yield Text(f"  It was built with {printable(versions)}.")
         if oldest := oldest_driver(entry.fingerprint):
             yield Text(f"  It needs a driver for CUDA {oldest} or newer.")
         reason = refusal(index, target)

@@ -124,6 +124,8 @@ class TargetEntry:
     fingerprint: dict[str, str]
     ops: dict[str, OpEntry]
     recorded: Recorded | None = None
+    # The versions of nojit, the compilers and the ops' packages. Older bundles have none, and the loader checks none.
+    built_with: dict[str, str] | None = None
 
     def kernels(self) -> list[Kernel]:
         """Return the CUDA kernels of all ops and recordings."""

@@ -32,6 +32,7 @@ def test_inspect_lists_each_artifact(built, command):
 def test_inspect_says_what_this_machine_can_run(built, command, monkeypatch, capability, reason):
     gpu = FakeDriver(capabilities=[capability]).install(monkeypatch)
     targets = json.loads(command("inspect", built.out, "--json"))["targets"]
+    assert all(target.pop("built_with") for target in targets.values())
     assert targets["cpu"] == {"runs_here": True, "reason": None}
     assert targets["tpu:v6e"] == {"runs_here": False, "reason": "this machine has no TPU"}
     reason = reason and f"built for sm_90a, but {reason}"
