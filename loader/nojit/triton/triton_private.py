@@ -5,10 +5,12 @@ import os
 import sys
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
-from typing import Any, NamedTuple
+from types import FunctionType
+from typing import Any, NamedTuple, cast
 
 import triton
 from triton._C.libtriton import get_cache_invalidating_env_vars, native_specialize_impl
+from triton._utils import canonicalize_ptr_dtype
 from triton.backends.compiler import BaseBackend
 from triton.backends.nvidia.compiler import CUDAOptions
 from triton.backends.nvidia.driver import CudaUtils
@@ -53,7 +55,10 @@ def toolchain(arch: str | None = None) -> Toolchain:
 def specialize(kernel: Any, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> tuple[list[Leaf], dict[str, Any]]:
     """Apply the JIT's own rules to a launch. Return its arguments, and the options that are not at their defaults."""
     *_, backend, binder = kernel.device_caches[driver.active.get_current_device()]
-    bound, specialization, unbound = binder(*args, **kwargs)
+    scope = binder.__globals__ | {"specialize_impl": specialize_value}
+    bind = FunctionType(binder.__code__, scope, argdefs=binder.__defaults__)
+    bind.__kwdefaults__ = binder.__kwdefaults__
+    bound, specialization, unbound = bind(*args, **kwargs)
     for name in unbound.keys() - OPTION_NAMES:
         raise KeyError(f"Keyword argument {name} was specified but unrecognised")  # as Triton says
     leaves = [
@@ -66,6 +71,26 @@ def specialize(kernel: Any, args: tuple[Any, ...], kwargs: Mapping[str, Any]) ->
     given["instrumentation_mode"] = triton.knobs.compilation.instrumentation_mode
     defaults = _default_options(backend.target, tuple(toolchain("any").variables.items()))
     return leaves, {name: value for name, value in sorted(given.items()) if value != defaults[name]}
+
+
+def specialize_value(backend: Any, value: Any, is_const: bool, specializes: bool, aligns: bool) -> tuple[Any, Any]:
+    """Return a run-time argument's type and hint, exactly as Triton's `native_specialize_impl` does.
+
+    That function imports all of Gluon at its first call, which takes longer than the rest of a first launch together.
+    So it gets only the rarer arguments, such as tuples and tensor descriptors.
+    """
+    kind, torch = type(value), sys.modules.get("torch")
+    if value is None or (kind is int and value == 1 and specializes):
+        return "constexpr", value
+    if kind is bool or kind is float:
+        return "u1" if kind is bool else "fp32", None
+    if kind is int and -(2**63) <= value < 2**63:
+        name, number = "i32" if -(2**31) <= value < 2**31 else "i64", value
+    elif torch and isinstance(value, torch.Tensor):
+        name, number = canonicalize_ptr_dtype(value.dtype, is_const), specializes and value.data_ptr()
+    else:
+        return cast(tuple[Any, Any], native_specialize_impl(backend, value, is_const, specializes, aligns))
+    return name, "D" * (aligns and number % 16 == 0) if specializes else None
 
 
 @functools.cache
