@@ -21,6 +21,7 @@ from nojit.format.recorded import (
     without_hint,
 )
 from nojit.format.schema import decode, encode
+from nojit.triton.names import names_by_source
 from nojit_aot.authoring.targets import Target
 from nojit_aot.build.builder import Builder
 from nojit_aot.build.jobs import BuildJob
@@ -120,7 +121,8 @@ class RecordingBuild:
                 variants.append(
                     BuiltVariant(specialization, kind, position, facts["parameters"], unread, maps, jit_code)
                 )
-        table = json.dumps(encode(VariantTable(tuple(variants), tuple(kernel.choices))), sort_keys=True)
+        names = names_by_source(kernel.definitions.values())
+        table = json.dumps(encode(VariantTable(tuple(variants), tuple(kernel.choices), names)), sort_keys=True)
         return RecordedKernel(
             kernel.name, kernel.package, self._blob(_source(kernel)), self._blob(table), tuple(cubins)
         )

@@ -67,6 +67,19 @@ class Definition:
 
 
 @dataclass(frozen=True)
+class Names:
+    """The names in a definition's source."""
+
+    globals: tuple[str, ...]
+    # Used only in the signature or the decorators.
+    outside: tuple[str, ...]
+    # Assigned in the body. Triton, unlike Python, reads the global of that name until then.
+    locals: tuple[str, ...]
+    parameters_read: tuple[str, ...]
+    dotted: tuple[str, ...]
+
+
+@dataclass(frozen=True)
 class Specialization:
     """What Triton compiles one cubin for. A constexpr that the kernel never reads is left out."""
 
@@ -129,6 +142,8 @@ class VariantTable:
 
     variants: tuple[BuiltVariant, ...]
     choices: tuple[Choice, ...] = ()
+    # By the `short_digest` of a definition's source. They spare a server the parsing of a source that has not changed.
+    names: dict[str, Names] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)

@@ -17,7 +17,6 @@ import inspect
 import math
 import numbers
 import re
-import symtable
 import sys
 import textwrap
 from collections.abc import Iterator, Mapping
@@ -27,12 +26,12 @@ from typing import Any, NamedTuple
 import triton.language as tl
 
 from nojit.errors import Error
-from nojit.format.recorded import Definition, short_digest, source_digest, tidy_source
+from nojit.format.recorded import Definition, Names, short_digest, source_digest, tidy_source
 from nojit.triton import triton_private
+from nojit.triton.names import names_in
 
 # Their objects are named, not copied. The build machine has the same Triton.
 _LIBRARIES = {"triton", "torch", "numpy", *sys.stdlib_module_names} - {"__main__"}
-_DOTTED_NAME = re.compile(r"(?<![\w.])[^\W\d]\w*(?:\.[^\W\d]\w*)+")
 _PLAIN_NAMED_TUPLE = {*vars(collections.namedtuple("Plain", "")), "__annotations__", "__orig_bases__"}
 _ABSENT = object()
 
@@ -53,18 +52,6 @@ class Watch(NamedTuple):
         return get(self.holder, self.name, _ABSENT) is self.value
 
 
-class _Names(NamedTuple):
-    """The names in a definition's source."""
-
-    globals: frozenset[str]
-    # Used only in the signature or the decorators.
-    outside: frozenset[str]
-    # Assigned in the body. Triton, unlike Python, reads the global of that name until then.
-    locals: frozenset[str]
-    parameters_read: frozenset[str]
-    dotted: frozenset[str]
-
-
 class Capture:
     """The definitions that some values need. `prefix` goes before the name of each."""
 
@@ -73,6 +60,8 @@ class Capture:
         self.watches: list[Watch] = []
         # By the id of the function or class.
         self._prefix, self._names = prefix, dict(known or {})
+        # By the digest of a source.
+        self._parsed: Mapping[str, Names] = {}
 
     def constant(self, value: Any) -> tuple[str, "Capture"]:
         """Describe an argument. Return its text, and the capture of any definitions that it adds to the kernel's."""
@@ -157,26 +146,31 @@ class Capture:
         else:
             source = _source_of(function)
         cells = dict(zip(function.__code__.co_freevars, function.__closure__ or (), strict=True))
-        parameters = inspect.signature(function).parameters.values()
-        defaults = {each.name: self.expression(each.default) for each in parameters if each.default is not each.empty}
-        names = self._globals(source, function.__globals__, cells)
-        return Definition(kind, tidy_source(source), names, defaults, bool(getattr(value, "noinline", False)))
+        parameters = (value.signature if triton_private.is_jit(value) else inspect.signature(function)).parameters
+        defaults = {name: self.expression(it.default) for name, it in parameters.items() if it.default is not it.empty}
+        names = self._globals(source := tidy_source(source), function.__globals__, cells)
+        return Definition(kind, source, names, defaults, bool(getattr(value, "noinline", False)))
 
     def _class_source(self, kind: type) -> Definition:
-        source = _class_text(kind)
+        source = tidy_source(_class_text(kind))
         names = self._globals(source, vars(sys.modules[kind.__module__]), {})
         # A class attribute may have been computed from the environment, so its value is kept too.
         for name, member in vars(kind).items():
             if isinstance(member, tl.constexpr):
                 self.watches.append(Watch(kind, name, member))
                 names[f"{kind.__name__}.{name}"] = self.expression(member)
-        return Definition("class", tidy_source(source), names)
+        return Definition("class", source, names)
+
+    def _names_in(self, source: str) -> Names:
+        return self._parsed.get(short_digest(source)) or names_in(source)
 
     def _globals(self, source: str, scope: dict[str, Any], cells: Mapping[str, Any]) -> dict[str, str]:
-        names, found = names_in(source), dict[str, str]()
-        for name in sorted(names.globals | names.outside | names.locals):
+        names, found = self._names_in(source), dict[str, str]()
+        for name in sorted({*names.globals, *names.outside, *names.locals}):
+            if name not in scope and name not in cells:
+                continue
             watch = _look_up(name, scope, cells)
-            if watch.value is _ABSENT or (name in names.locals and not isinstance(watch.value, tl.constexpr)):
+            if name in names.locals and not isinstance(watch.value, tl.constexpr):
                 continue
             try:
                 found |= self._dotted(name, watch, names.dotted)
@@ -185,7 +179,7 @@ class Capture:
                     raise CaptureError(f"{name}: {error}") from None
         return found
 
-    def _dotted(self, path: str, watch: Watch, dotted: frozenset[str]) -> dict[str, str]:
+    def _dotted(self, path: str, watch: Watch, dotted: tuple[str, ...]) -> dict[str, str]:
         """Capture one name. Of a module or a plain object, capture only the attributes that the source uses."""
         value, start = watch.value, f"{path}."
         used = sorted({name[len(start) :].partition(".")[0] for name in dotted if name.startswith(start)})
@@ -213,19 +207,25 @@ _NOTHING = Capture()
 class KernelCapture(Capture):
     """A kernel with all that it uses."""
 
-    def __init__(self, kernel: Any) -> None:
+    def __init__(self, kernel: Any, parsed: Mapping[str, Names] | None = None) -> None:
+        """`parsed` has the names in some sources, as a `VariantTable` holds them. Other sources are parsed here."""
         super().__init__()
+        self._parsed = parsed or {}
         with _as_capture_error():
             self._define(kernel)
         self.watches = lasting(self.watches)
         self.digest = source_digest(self.definitions)
-        # A spawned process imports the main module under another name.
-        self.name = f"{kernel.__module__.replace('__mp_main__', '__main__')}:{kernel.fn.__qualname__}"
-        self.parameters_read = names_in(kernel.src).parameters_read
+        self.name = name_of(kernel)
+        self.parameters_read = frozenset(self._names_in(next(iter(self.definitions.values())).source).parameters_read)
 
     def is_current(self) -> bool:
         """Tell whether the kernel's source, helpers and globals are still those that were captured."""
         return all(map(Watch.holds, self.watches))
+
+
+def name_of(kernel: Any) -> str:
+    """Return "module:function". A spawned process imports the main module under another name, which is undone."""
+    return f"{kernel.__module__.replace('__mp_main__', '__main__')}:{kernel.fn.__qualname__}"
 
 
 @contextlib.contextmanager
@@ -244,28 +244,10 @@ def lasting(watches: list[Watch]) -> list[Watch]:
     return list({(id(watch.holder), watch.name): watch for watch in watches if watch.holds()}.values())
 
 
-@functools.lru_cache(maxsize=4096)
-def names_in(source: str) -> _Names:
-    top = symtable.symtable(source, "<kernel>", "exec")
-    symbols = [symbol for table in _nested_tables(top) for symbol in table.get_symbols()]
-    inside = frozenset(symbol.get_name() for symbol in symbols if symbol.is_global() and symbol.is_referenced())
-    parameters = {symbol.get_name() for symbol in symbols if symbol.is_parameter()}
-    read = frozenset(symbol.get_name() for symbol in symbols if symbol.is_referenced() or symbol.is_assigned())
-    outside = frozenset(symbol.get_name() for symbol in top.get_symbols() if symbol.is_referenced())
-    locals_ = read - parameters - inside - outside
-    return _Names(inside, outside - inside, locals_, read & parameters, frozenset(_DOTTED_NAME.findall(source)))
-
-
-def _nested_tables(table: symtable.SymbolTable) -> Iterator[symtable.SymbolTable]:
-    for child in table.get_children():
-        yield child
-        yield from _nested_tables(child)
-
-
 def _look_up(name: str, scope: dict[str, Any], cells: Mapping[str, Any]) -> Watch:
     if name in cells:
         return Watch(cells[name], "cell_contents", cells[name].cell_contents)
-    return Watch(scope, name, scope.get(name, _ABSENT))
+    return Watch(scope, name, scope[name])
 
 
 def _is_in_library(module: object) -> bool:

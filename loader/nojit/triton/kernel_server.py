@@ -10,10 +10,18 @@ import triton
 from nojit.cuda import compatibility, driver
 from nojit.errors import IncompatibleBundleError
 from nojit.format.blobs import Blob
-from nojit.format.recorded import SLOW_KINDS, BuiltVariant, Definition, Recorded, VariantTable, parse_blob
+from nojit.format.recorded import (
+    SLOW_KINDS,
+    BuiltVariant,
+    Definition,
+    Recorded,
+    RecordedKernel,
+    VariantTable,
+    parse_blob,
+)
 from nojit.triton import guards, matching, triton_private
 from nojit.triton.bound_launch import BoundLaunch
-from nojit.triton.capture import CaptureError, KernelCapture
+from nojit.triton.capture import CaptureError, KernelCapture, name_of
 from nojit.triton.compiled import ServedKernel
 from nojit.triton.guard_source import GuardSource
 from nojit.triton.launches import Launch, describe_launch
@@ -30,9 +38,16 @@ class Catalog(NamedTuple):
     misses: Misses
     # Triton's own `JITFunction.run`.
     jit_run: Callable[..., Any]
+    # Those that have been parsed.
+    tables: dict[Blob, VariantTable]
 
     def parse(self, kind: Any, blob: Blob) -> Any:
         return parse_blob(kind, blob, self.blobs[blob])
+
+    def table(self, entry: RecordedKernel) -> VariantTable:
+        if entry.table not in self.tables:
+            self.tables[entry.table] = self.parse(VariantTable, entry.table)
+        return self.tables[entry.table]
 
 
 class _Guard(NamedTuple):
@@ -52,8 +67,7 @@ class PerThread(threading.local):
 
 class KernelServer:
     def __init__(self, kernel: Any, catalog: Catalog) -> None:
-        self.kernel, self.catalog = kernel, catalog
-        self.name = f"{kernel.__module__}:{kernel.fn.__qualname__}"
+        self.kernel, self.catalog, self.name = kernel, catalog, name_of(kernel)
         self._identify()
 
     def refresh(self) -> None:
@@ -107,18 +121,18 @@ class KernelServer:
         self._served: dict[tuple[int, int], ServedKernel] = {}
         # Guards know some constants by their ids, which must not be reused.
         self._constants: list[Any] = []
+        namesakes = [entry for entry in catalog.recorded.kernels.values() if entry.name == self.name]
+        parsed = {digest: names for entry in namesakes for digest, names in catalog.table(entry).names.items()}
         try:
-            self.capture: KernelCapture | None = KernelCapture(self.kernel)
+            self.capture: KernelCapture | None = KernelCapture(self.kernel, parsed)
         except CaptureError as error:
             self.capture, self.entry, self._absence = None, None, f"it cannot be recorded: {error}"
         else:
-            self.name, self.entry = self.capture.name, catalog.recorded.kernels.get(self.capture.digest)
-            self._absence = "it was not recorded"
-            for other in () if self.entry else catalog.recorded.kernels.values():
-                if other.name == self.name:
-                    recorded = catalog.parse(dict[str, Definition], other.source)
-                    self._absence = matching.explain_source(recorded, self.capture.definitions)
-        self.table: VariantTable = catalog.parse(VariantTable, self.entry.table) if self.entry else VariantTable(())
+            self.entry, self._absence = catalog.recorded.kernels.get(self.capture.digest), "it was not recorded"
+            if namesakes and not self.entry:
+                recorded = catalog.parse(dict[str, Definition], namesakes[-1].source)
+                self._absence = matching.explain_source(recorded, self.capture.definitions)
+        self.table = catalog.table(self.entry) if self.entry else VariantTable(())
         self.choices = matching.Choices(self.table.choices)
         self.counts = catalog.misses.counts(self.name)
 

@@ -55,7 +55,7 @@ class TritonServing:
         entry, blobs = self._source()
         if entry.recorded is None:
             raise IncompatibleBundleError("the bundle has no recorded kernels for this GPU; `nojit record` makes them")
-        return Catalog(entry.recorded, entry.fingerprint, blobs, self._exact, self._misses, self._jit_run)
+        return Catalog(entry.recorded, entry.fingerprint, blobs, self._exact, self._misses, self._jit_run, {})
 
     def _replacements(self) -> list[tuple[Any, str, Any]]:
         """The functions here are on the path of every launch, so they are closures, and as short as they can be."""
