@@ -45,6 +45,8 @@ def describe_launch(kernel: Any, capture: KernelCapture, args: tuple[Any, ...], 
     for leaf in leaves:
         if leaf.type == "tuple":
             text = "tuple" if type(leaf.value) is tuple else f"tuple{constant(type(leaf.value))}"
+        elif leaf.type.startswith("tensordesc_im2col"):
+            raise CaptureError(f"{leaf.path} is an im2col tensor descriptor, and only tiled ones can be served")
         elif leaf.type != "constexpr":
             text = leaf.type + MULTIPLE_OF_16 * leaf.multiple_of_16 + EQUAL_TO_1 * leaf.equal_to_1
         elif leaf.declared and leaf.path not in capture.parameters_read:

@@ -9,6 +9,9 @@ import pytest
 import torch
 import triton
 import triton.language as tl
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.nvidia import hopper
 
 import nojit
 from nojit.format.index import Index, dump_index
@@ -215,3 +218,26 @@ def test_what_cannot_be_recorded_still_runs_and_is_named(gpu, workshop):
     merged = workshop.record(lambda: opaque_kernel[(1,)](on_gpu(torch.zeros(1)), Opaque()))
     assert len(gpu.jit_launches) == 1
     assert re.match(r"NOT RECORDED: .*opaque_kernel: it uses a .*Opaque", list(summary(*merged))[-1])
+
+
+@triton.autotune([triton.Config({}, num_warps=warps) for warps in (1, 2)], key=[])
+@gluon.jit
+def im2col_kernel(image, out):
+    gl.store(out, 1)
+
+
+@pytest.mark.skipif(not hasattr(hopper, "TensorDescriptorIm2Col"), reason="this Triton has no im2col descriptors")
+def test_a_launch_with_an_im2col_descriptor_is_not_recorded_and_the_others_are_built(gpu, workshop):
+    layout = gl.NVMMASharedLayout(swizzle_byte_width=128, element_bitwidth=32, rank=2)
+    corners = {"pixel_box_lower_corner": [0, 0], "pixel_box_upper_corner": [0, 0]}
+    image = hopper.TensorDescriptorIm2Col.from_tensor(on_gpu(torch.zeros(1, 4, 4, 32)), [16, 32], layout, **corners)
+
+    def program():
+        kernels.scale(on_gpu, 256)
+        im2col_kernel[(1,)](image, on_gpu(torch.zeros(1)))
+
+    assert re.match(r"NOT RECORDED: .*im2col_kernel: image is an im2col", list(summary(*workshop.record(program)))[-1])
+    gpu.jit_launches.clear()
+    with nojit.load(workshop.build()).serve_triton():
+        program()
+    assert [launch.name for launch in (*gpu.launches, *gpu.jit_launches)] == ["scale_kernel", "im2col_kernel"]
