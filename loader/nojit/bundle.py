@@ -4,7 +4,7 @@ import os
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple, cast
 
 from nojit.errors import CorruptBundleError, IncompatibleBundleError, UnknownOpError
 from nojit.format.blobs import Blob, read_blob
@@ -15,16 +15,16 @@ from nojit.op import LoadedOp
 from nojit.runtime import PLATFORMS, Options, Runtime, find_runtime, platform_of
 
 if TYPE_CHECKING:
+    from nojit.cuda.runtime import CudaRuntime
     from nojit.triton.serving import TritonServing
 
 
 class Bundle(Mapping[str, LoadedOp]):
     """The ops of one target, by name. All files are in memory, so the folder may change or be removed."""
 
-    def __init__(
-        self, target: str, digest: str, ops: dict[str, LoadedOp], entry: TargetEntry, blobs: Mapping[Blob, bytes]
-    ) -> None:
-        self.target, self.digest, self._ops, self._entry, self._blobs = target, digest, ops, entry, blobs
+    def __init__(self, loaded: "LoadedTarget", ops: dict[str, LoadedOp]) -> None:
+        self.target, self.digest, self._ops = loaded.name, loaded.index_.digest, ops
+        self._entry, self._blobs, self._runtime = loaded.entry, loaded.blobs, loaded.runtime
 
     def serve_triton(
         self, strict: bool = False, *, exact: bool = False, misses: str | os.PathLike[str] | None = None
@@ -50,9 +50,11 @@ class Bundle(Mapping[str, LoadedOp]):
         )
 
     def preload(self) -> None:
-        """Put every op's artifacts on the device now, so that no request waits for a load."""
+        """Put the artifacts of every op and recorded kernel on the device now, so that no request waits for a load."""
         for op in self._ops.values():
             op.preload()
+        if platform_of(self.target) == "cuda":
+            cast("CudaRuntime", self._runtime).preload_recorded(self._entry, self._blobs)
 
     def stats(self) -> dict[str, Any]:
         """Return each op's hits, padding, misses and call sizes. Save the result as JSON for `nojit plan`."""
@@ -95,12 +97,13 @@ def load(
         allow_compile: on `tpu` and `cpu`, compile the exported modules if the executables are missing or do not fit.
     """
     folder = find_bundle(path)
-    index, target, entry, runtime, blobs = read_target(folder, target, digest, Options(device, check, allow_compile))
+    loaded = read_target(folder, target, digest, Options(device, check, allow_compile))
+    index, target, entry, runtime, blobs = loaded
     ops = {name: runtime.open(target, name, op, blobs) for name, op in entry.ops.items()}
     from nojit.log import logger  # imported late, when a framework has already imported `logging`
 
     logger.info("loaded %s from %s for %s, of %s (%s)", ", ".join(ops), folder, target, ", ".join(index), index.digest)
-    return Bundle(target, index.digest, ops, entry, blobs)
+    return Bundle(loaded, ops)
 
 
 class LoadedTarget(NamedTuple):

@@ -5,7 +5,6 @@ import re
 from collections.abc import Mapping
 
 from nojit.cuda import compatibility, driver
-from nojit.cuda.op import CudaOp
 from nojit.errors import DeviceError
 from nojit.format.blobs import Blob
 from nojit.format.index import OpEntry, TargetEntry
@@ -30,7 +29,14 @@ class CudaRuntime:
             return str(error)
 
     def open(self, target: str, name: str, entry: OpEntry, blobs: Mapping[Blob, bytes]) -> LoadedOp:
+        from nojit.cuda.op import CudaOp  # imported late, since recorded kernels do not need it
+
         return CudaOp(name, entry, blobs, self._fingerprints[target], self._device, self._options)
+
+    def preload_recorded(self, entry: TargetEntry, blobs: Mapping[Blob, bytes]) -> None:
+        """Put the cubins of all recorded kernels on the GPU, as their first launches would."""
+        for kernel in (kernel for each in entry.recorded_kernels().values() for kernel in each.cubins):
+            self._device.function(kernel, blobs[kernel.cubin], prefer_shared=True)
 
     @functools.cached_property
     def _device(self) -> driver.Device:

@@ -48,15 +48,17 @@ def _record(journal: str, known_choices: str | None) -> None:
     Recorder(Path(journal), decode(dict[str, tuple[Choice, ...]], json.loads(text)))
 
 
-def _serve(bundle: str, digest: str | None, strict: bool, exact: bool, misses: str | None) -> None:
+def _serve(bundle: str, digest: str | None, strict: bool, exact: bool, misses: str | None, preload: bool) -> None:
     global serving
-    from nojit.bundle import read_target
+    from nojit.bundle import Bundle, read_target
     from nojit.log import logger
     from nojit.runtime import Options
     from nojit.triton.serving import TritonServing
 
     def source() -> Any:
         target = read_target(Path(bundle), "cuda", digest, Options())
+        if preload:
+            Bundle(target, ops={}).preload()
         return target.entry, target.blobs
 
     def report(pid: int) -> None:

@@ -9,6 +9,7 @@ import sys
 import psutil
 import pytest
 
+from nojit.format.index import Index
 from nojit_aot.manifest import read_recording
 from support.pages import ROOT
 
@@ -21,6 +22,19 @@ import os
 if "NOJIT_TRITON" in os.environ and "NO_FAKE" not in os.environ:
     from support.fake_triton import install_for_process
     install_for_process()
+"""
+# It prints how many cubins its one launch put on the GPU, and the modules that it imported.
+FIRST_LAUNCH = """
+import sys, torch, triton
+from nojit.cuda import driver
+
+@triton.jit
+def kernel(out, count, scale, flag, unused):
+    triton.language.store(out + count + triton.language.arange(0, 512), scale, flag)
+
+before = set(sys.modules)
+kernel[(1,)](torch.zeros(528).cuda(), 16, 0.5, True, None)
+print("loaded", len(driver.library().modules), "and imported", sorted(sys.modules.keys() - before))
 """
 FAMILY = """
 import multiprocessing, os, signal, sys
@@ -86,6 +100,17 @@ def test_the_three_commands_on_the_example(shell):
     assert "__main__:rms_norm_kernel" in shell.run("inspect", "artifacts", COLUMNS="200")
     assert "ok      __main__:rms_norm_kernel for cuda:sm90" in shell.run("verify", "artifacts")
     assert f"triton=={read_recording(file).toolchain.triton}" in shell.run("pack", "artifacts")
+
+
+def test_a_first_launch_imports_next_to_nothing_and_preloads_if_asked(shell):
+    (shell.folder / "first.py").write_text(FIRST_LAUNCH)
+    shell.run(*RECORD, sys.executable, "first.py")
+    shell.run("build")
+    cubins = len(Index(shell.folder / "artifacts")["cuda:sm90"].kernels())
+    assert cubins > 1
+    for options, loaded in [((), 1), (("--preload",), cubins)]:
+        output = shell.run("run", "--strict", *options, "artifacts", "--", sys.executable, "first.py", **NO_COMPILERS)
+        assert f"loaded {loaded} and imported ['nojit.cuda.runtime']" in output
 
 
 def test_every_process_is_recorded_even_if_all_are_killed_and_then_served(shell):

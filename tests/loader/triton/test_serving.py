@@ -13,6 +13,8 @@ import triton.language as tl
 import nojit
 from nojit.cuda import driver
 from nojit.cuda.cubin import machine_code_digest
+from nojit.triton import capture
+from nojit.triton.names import names_in
 from nojit_aot import recording
 from support import recorded_helpers as helpers
 from support import recorded_kernels as kernels
@@ -230,6 +232,28 @@ def test_a_miss_is_compiled_logged_once_saved_and_then_built(gpu, workshop, capl
     with nojit.load(workshop.build()).serve_triton(strict=True) as serving:
         traffic()
     assert [serving.stats()[key] for key in ("hits", "slow", "misses")] == [9, 0, 0]
+
+
+def test_after_a_preload_no_launch_loads_a_cubin(gpu, recorded):
+    bundle = nojit.load(recorded.bundle, device=1)
+    bundle.preload()
+    loaded = list(gpu.modules)
+    with bundle.serve_triton(strict=True), driver.device(1).made_current():
+        usual_traffic(on_gpu)
+        kernels.scale(on_gpu, 256, offset=1)  # on a fallback
+    assert gpu.launches
+    assert gpu.modules == loaded
+
+
+def test_a_source_is_parsed_only_if_it_is_not_the_recorded_one(gpu, strict, monkeypatch):
+    parsed = []
+    monkeypatch.setattr(capture, "names_in", lambda source: parsed.append(source) or names_in(source))
+    kernels.scale(on_gpu, 256)
+    assert parsed == []
+    _edit_source(helpers.shift, monkeypatch)
+    with pytest.raises(nojit.NoBucketError):
+        kernels.scale(on_gpu, 256)
+    assert [source.partition("(")[0] for source in parsed] == ["def shift"]
 
 
 def test_each_device_gets_its_own_module_and_stream_and_another_gpu_is_refused(gpu, strict):
