@@ -62,7 +62,7 @@ def test_only_calls_that_ran_or_missed_are_counted(store_folder):
 
 
 def test_counts_outlive_the_forms_that_an_op_forgets(bundle, monkeypatch):
-    monkeypatch.setattr("nojit.xla.op._MAX_CACHED_CALLS", 2)
+    monkeypatch.setattr("nojit.xla.dispatch._MAX_CALLS", 2)
     op = bundle["toy/store"]
     for rows in [1, 2, 3, 4, 5] * 3:
         op(**store_example(rows, 3))
