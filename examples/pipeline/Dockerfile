@@ -5,6 +5,7 @@ FROM ${VLLM_IMAGE} AS base
 COPY vendor/ /opt/wheels/nojit/
 RUN python3 -m pip install --no-cache-dir /opt/wheels/nojit/nojit-*.whl
 COPY scripts/ /opt/scripts/
+WORKDIR /repository
 
 FROM base AS server
 COPY dist/*.whl /opt/wheels/bundle/

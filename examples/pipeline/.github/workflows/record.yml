@@ -19,7 +19,7 @@ jobs:
           HF_TOKEN: ${{ secrets.HF_TOKEN }}
         run: |
           mkdir -p shapes
-          container=$(docker create --gpus all --shm-size 8g --env HF_TOKEN --workdir /repository \
+          container=$(docker create --gpus all --shm-size 8g --env HF_TOKEN \
             --entrypoint /opt/scripts/record.sh recorder)
           trap 'docker rm --force "$container"' EXIT
           docker cp shapes "$container:/repository/"
