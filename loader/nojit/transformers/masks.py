@@ -75,7 +75,7 @@ class MaskPlaceholder(Tensor):
 
     @classmethod
     def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if function is Tensor.to:
+        if function in (Tensor.to, Tensor.contiguous):
             return args[0]
         if function.__name__ in ("__get__", "dim", "size"):
             return super().__torch_function__(function, types, args, kwargs)  # type: ignore[no-untyped-call]

@@ -98,6 +98,7 @@ def default_config(family, **keys):
     [
         ("gemma3", {}, [(8, 4, 256, 1 / 16, window, None, None) for window in (None, 4096)]),
         ("mistral3", {}, [(32, 8, 128, 128**-0.5, None, None, None)]),
+        ("glm4_moe", {"head_dim": 128, "num_hidden_layers": 3}, [(96, 8, 128, 128**-0.5, None, None, None)]),
         ("qwen3_next", {"num_hidden_layers": 8}, [(16, 2, 256, 1 / 16, None, None, None)]),
         # This one scales its queries itself.
         ("opt", {}, [(12, 12, 64, 1, None, None, None)]),
