@@ -6,6 +6,7 @@ only when its structure, dtypes, shapes or shardings are new.
 """
 
 import itertools
+import operator
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -22,16 +23,18 @@ from nojit.rules import check_values
 from nojit.stats import CallCounter, CallStats
 from nojit.xla import placement
 from nojit.xla.artifacts import Artifacts
-from nojit.xla.jax_private import guarded_call
+from nojit.xla.jax_private import DeviceArray, device_array_traits, guarded_call
 from nojit.xla.leaves import as_array, as_arrays, as_data
 from nojit.xla.padding import Fit, fit_call, scalar_arrays
-from nojit.xla.tensors import refuse_tensors
+from nojit.xla.tensors import any_tensor
 from nojit.xla.trees import Nesting
 
 # Each remembered call has other shapes or scalars, and each route other trees that are passed whole.
 _MAX_CALLS, _MAX_ROUTES = 4096, 16
 
 _flatten = jax.tree_util.default_registry.flatten
+# For the usual leaves, these run no Python code.
+_TRAITS = {np.ndarray: operator.attrgetter("shape", "dtype", "__class__"), DeviceArray: device_array_traits}
 
 
 class Callee(NamedTuple):
@@ -42,6 +45,8 @@ class Callee(NamedTuple):
     artifacts: Artifacts
     choose: Callable[[Mapping[str, int]], Variant]
     stats: CallStats
+    # From the leaves by name, some of them torch tensors, to the results.
+    call_with_tensors: Callable[[dict[str, Any]], Sequence[Any]]
     check: bool
 
 
@@ -51,7 +56,7 @@ class _TreeChanged(Exception):
 
 @dataclass(frozen=True)
 class _Call:
-    """A checked call. Positions are in the list of its other leaves, then its whole trees, then `scalars`."""
+    """A checked call. Positions are in the list of its whole trees, then its other leaves, then `scalars`."""
 
     run: Callable[..., Sequence[Any]]
     values: dict[str, Any]
@@ -60,7 +65,7 @@ class _Call:
     # The position of each argument of `run`.
     order: list[int]
     # The leaves that are copied through the host.
-    staged: list[tuple[int, Fit]]
+    staged: list[tuple[int, Callable[[Any], Any]]]
     donated: list[int]
     # The results that are larger than the caller's.
     cut: list[tuple[int, Fit, Sharding]]
@@ -72,8 +77,11 @@ class _Call:
 class _Route:
     """The calls that pass the same trees whole."""
 
-    # Each such tree's structure, by its name.
+    # Each such tree's structure, by its name, from the call's last to its first.
     whole: dict[str, Any]
+    # How many arguments a call has, and where those trees are among them.
+    count: int
+    whole_positions: tuple[int, ...]
     calls: dict[tuple[Any, ...], _Call] = field(default_factory=dict)
     guarded: dict[jax.stages.Compiled, Callable[..., Sequence[Any]]] = field(default_factory=dict)
 
@@ -84,13 +92,13 @@ class Dispatcher:
     def __init__(self, callee: Callee, nesting: Nesting) -> None:
         self.nesting, self._callee, self._signature = nesting, callee, callee.entry.signature
         self._devices = {device for sharding in callee.shardings.values() for device in sharding.device_set}
-        self._route = _Route({})
+        self._route = _Route({}, 0, ())
         self._routes: dict[tuple[Any, ...], _Route] = {}
 
     def call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        route, given = self._route, dict(zip(self.nesting.parameters, args, strict=False), **kwargs)
-        if len(given) == len(args) + len(kwargs):
-            key, leaves = _describe(route, given)
+        route = self._route
+        if len(args) + len(kwargs) == route.count:
+            key, leaves = _describe(route, args, kwargs)
             if (call := route.calls.get(key)) is not None:
                 try:
                     return self._run(call, leaves)
@@ -101,17 +109,19 @@ class Dispatcher:
                     if "deleted" in str(error) or "donat" in str(error):
                         self._check_buffers(self.nesting.leaves(args, kwargs), only_repeats="deleted" not in str(error))
                     raise
-        return self._run(*self._prepare(args, kwargs))
+        if any_tensor((named := self.nesting.leaves(args, kwargs)).values()):
+            return self.nesting.through_leaves(self._callee.call_with_tensors, args, kwargs)
+        return self._run(*self._prepare(args, kwargs, named))
 
     def _run(self, call: _Call, leaves: list[Any]) -> Any:
         if self._callee.check:
             check_values(self._signature, call.values, lambda name: placement.to_host(leaves[call.positions[name]]))
         arrays = leaves + call.scalars
-        for at, fit in call.staged:
-            arrays[at] = fit.pad(placement.to_host(leaves[at]))
+        for at, copy in call.staged:
+            arrays[at] = copy(leaves[at])
         if call.donated and len(set(map(id, leaves))) < len(leaves):
             self._check_buffers({name: leaves[at] for name, at in call.positions.items()}, only_repeats=True)
-        results = call.run(*[arrays[at] for at in call.order])
+        results = call.run(*map(arrays.__getitem__, call.order))
         call.counter.calls += 1
         for at in call.donated:
             # A padded copy was donated. Delete the original too, so that a call consumes it at every size.
@@ -123,11 +133,9 @@ class Dispatcher:
                 results[at] = placement.from_host(fit.cut(placement.to_host(results[at])), sharding)
         return call.nest(results)
 
-    def _prepare(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[_Call, list[Any]]:
-        """Check a call in full, and remember it. Return it with the leaves for `_run`."""
+    def _prepare(self, args: tuple[Any, ...], kwargs: dict[str, Any], named: dict[str, Any]) -> tuple[_Call, list[Any]]:
+        """Check a call, whose leaves are `named`, in full. Remember it, and return the arguments of `_run`."""
         callee, signature = self._callee, self._signature
-        named = self.nesting.leaves(args, kwargs)
-        refuse_tensors(named.values())
         self._check_buffers(named)
         named = as_arrays(signature, named)
         values = bind(signature, named)
@@ -138,8 +146,8 @@ class Dispatcher:
             placement.check_resizable(fit, callee.shardings[fit.array.name])
         given = dict(zip(self.nesting.parameters, args, strict=False), **kwargs)
         route = self._route = self._route_for(given, staged)
-        key, leaves = _describe(route, others := dict(given))
-        names = [*self.nesting.names(dict(sorted(others.items()))), *route.whole]
+        key, leaves = _describe(route, args, kwargs)
+        names = [*route.whole, *self.nesting.names({root: given[root] for root in given if root not in route.whole})]
         positions, groups = {name: at for at, name in enumerate(names)}, self._groups(route, inputs)
         scalars = zip(signature.xla_scalars, scalar_arrays(signature, values), strict=True)
         call = _Call(
@@ -148,7 +156,7 @@ class Dispatcher:
             positions={name: at for name, at in positions.items() if name not in route.whole},
             scalars=[placement.from_host(value, callee.shardings[scalar.name]) for scalar, value in scalars],
             order=[*map(positions.__getitem__, groups), *range(len(names), len(names) + len(signature.xla_scalars))],
-            staged=[(positions[name], fit) for name, fit in staged.items()],
+            staged=[(positions[name], _copier(fit, named[name])) for name, fit in staged.items()],
             donated=[positions[array.name] for array in signature.results if array.name in positions],
             cut=[
                 (at, fit, placement.cut_sharding(fit, callee.shardings[fit.array.name]))
@@ -209,9 +217,11 @@ class Dispatcher:
             is_tree = len(names) > 1 and names == self.nesting.names({root: given[root]})
             if is_tree and all(map(is_fixed, arrays)) and staged.keys().isdisjoint(names) and read.isdisjoint(names):
                 whole[root] = jax.tree.structure(given[root])
+        last_first = {root: at for at, root in reversed(list(enumerate(given))) if root in whole}
+        route = _Route({root: whole[root] for root in last_first}, len(given), tuple(last_first.values()))
         if len(self._routes) >= _MAX_ROUTES:
             self._routes.clear()
-        return self._routes.setdefault(tuple(whole.items()), _Route(whole))
+        return self._routes.setdefault((route.count, route.whole_positions, *route.whole.items()), route)
 
     def _groups(self, route: _Route, inputs: Sequence[Fit]) -> dict[str, list[Fit]]:
         """Group the executable's arrays into the arguments of a guarded call: whole trees, and single leaves."""
@@ -243,18 +253,36 @@ class Dispatcher:
         return route.guarded.setdefault(executable, guarded_call(executable, check_trees))
 
 
-def _describe(route: _Route, given: dict[str, Any]) -> tuple[tuple[Any, ...], list[Any]]:
-    """Take the whole trees out of `given`. Return a cache key for the rest, and its leaves followed by those trees."""
-    trees = [given.pop(root, None) for root in route.whole]
-    leaves, structure = _flatten(given)
-    return (structure, *map(_traits, leaves)), leaves + trees
+def _copier(fit: Fit, given: Any) -> Callable[[Any], Any]:
+    """Return the cheapest function that gives a padded NumPy copy of arrays like `given`."""
+    if type(given) is np.ndarray and given.shape == fit.bucket_shape:
+        return np.ndarray.copy
+    return fit.pad if isinstance(given, np.ndarray) else lambda array: fit.pad(placement.to_host(array))
+
+
+def _describe(route: _Route, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[tuple[Any, ...], list[Any]]:
+    """Return a cache key for the arguments that are not passed whole, and the whole trees followed by their leaves."""
+    arguments = [*args, *kwargs.values()]
+    leaves = [arguments.pop(at) for at in route.whole_positions]
+    key: list[Any] = [*kwargs]
+    for given in arguments:
+        if read := _TRAITS.get(type(given)):
+            key.append(read(given))
+            leaves.append(given)
+        else:
+            inner, structure = _flatten(given)
+            key.append((structure, *map(_traits, inner)))
+            leaves += inner
+    return tuple(key), leaves
 
 
 def _traits(given: Any) -> Any:
     """Return all that the checks of a leaf depend on."""
+    if read := _TRAITS.get(type(given)):
+        return read(given)
     if isinstance(given, np.ndarray):
-        return given.shape, given.dtype
+        return _TRAITS[np.ndarray](given)
     if isinstance(given, jax.Array):
-        return None if given.is_deleted() else (given.shape, given.dtype, given.sharding, given.committed)
+        return given.shape, given.dtype, given.sharding, given.committed
     # Use its repr, because 1, 1.0 and True are equal, as are 0.0 and -0.0.
     return type(given), repr(given) if np.isscalar(given) else None

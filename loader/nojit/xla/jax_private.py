@@ -6,6 +6,7 @@ cannot tell us when its arguments' types are new.
 """
 
 import io
+import operator
 import pickle
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -18,6 +19,10 @@ from jaxlib import _jax, cpu_sparse, lapack
 
 from nojit.errors import IncompatibleBundleError
 from nojit.format.dtypes import XLA_ONLY_DTYPES
+
+DeviceArray: Any = _jax.ArrayImpl
+# An array's shape and dtype, its sharding, and whether it is committed. Its public properties run Python code.
+device_array_traits = operator.attrgetter("aval", "_sharding", "_committed")
 
 
 def is_tracing() -> bool:

@@ -1,5 +1,6 @@
 """An op whose buckets are XLA executables."""
 
+import contextlib
 import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -17,8 +18,10 @@ from nojit.xla.dispatch import Callee, Dispatcher
 from nojit.xla.forks import check_not_forked
 from nojit.xla.jax_private import is_tracing
 from nojit.xla.placement import place
-from nojit.xla.tensors import TensorsFound, call_with_tensors
+from nojit.xla.tensors import call_with_tensors
 from nojit.xla.trees import Nesting, fill, named_leaves
+
+_is_profiling = jax.profiler.TraceAnnotation.is_enabled
 
 
 class XlaOp(LoadedOp):
@@ -34,7 +37,9 @@ class XlaOp(LoadedOp):
         shardings = convention.shardings(signature, items, devices)
         self.shardings = {item.name: sharding for item, sharding in zip(items, shardings, strict=True)}
         self._artifacts = Artifacts(name, entry, blobs, devices)
-        callee = Callee(entry, self.shardings, self._artifacts, self._choose, self._stats, check)
+        callee = Callee(
+            entry, self.shardings, self._artifacts, self._choose, self._stats, self._call_with_tensors, check
+        )
         self._nested, self._flat = (Dispatcher(callee, Nesting(signature, flat)) for flat in (False, True))
         self._needs_x64 = convention.needs_x64(signature)
 
@@ -63,26 +68,20 @@ class XlaOp(LoadedOp):
     def _call(self, dispatcher: Dispatcher, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         check_not_forked()
         try:
-            if self._needs_x64:
-                with convention.precision(self.signature):
-                    return self._route(dispatcher, args, kwargs)
-            return self._route(dispatcher, args, kwargs)
+            if not (self._needs_x64 or is_tracing() or _is_profiling()):
+                return dispatcher.call(args, kwargs)
+            return self._call_in_context(dispatcher, args, kwargs)
         except ArgumentError as error:
             raise ArgumentError(f"{self.name}: {error}") from None
 
-    def _route(self, dispatcher: Dispatcher, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        if is_tracing():
-            with jax.named_scope(self.name):
-                inline = functools.partial(tracing.call_module, self.signature, self._artifacts, self._choose)
-                return dispatcher.nesting.through_leaves(inline, args, kwargs)
-        try:
-            if jax.profiler.TraceAnnotation.is_enabled():
-                with jax.profiler.TraceAnnotation(self.name):
-                    return dispatcher.call(args, kwargs)
-            return dispatcher.call(args, kwargs)
-        except TensorsFound:
-            pass
-        return dispatcher.nesting.through_leaves(self._call_with_tensors, args, kwargs)
+    def _call_in_context(self, dispatcher: Dispatcher, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        with convention.precision(self.signature) if self._needs_x64 else contextlib.nullcontext():
+            if is_tracing():
+                with jax.named_scope(self.name):
+                    inline = functools.partial(tracing.call_module, self.signature, self._artifacts, self._choose)
+                    return dispatcher.nesting.through_leaves(inline, args, kwargs)
+            with jax.profiler.TraceAnnotation(self.name):
+                return dispatcher.call(args, kwargs)
 
     def _call_with_tensors(self, named: dict[str, Any]) -> list[Any]:
         def run(arrays: dict[str, Any]) -> list[Any]:

@@ -15,17 +15,11 @@ from nojit.format.dtypes import ITEMSIZES
 from nojit.format.signature import Signature
 from nojit.xla.padding import Borrowed
 
-
-class TensorsFound(Exception):
-    """A call has torch tensors, so it must go through `call_with_tensors`."""
-
-
-def refuse_tensors(values: Iterable[Any]) -> None:
-    if _any_tensor(values):
-        raise TensorsFound
+# Torch cannot compute with 4-bit types.
+TENSOR_DTYPES = ITEMSIZES.keys() - {"int4", "uint4", "float4_e2m1fn"}
 
 
-def _any_tensor(values: Iterable[Any]) -> bool:
+def any_tensor(values: Iterable[Any]) -> bool:
     torch = sys.modules.get("torch")  # a caller that has not imported it has no tensors
     return torch is not None and any(isinstance(value, torch.Tensor) for value in values)
 
@@ -39,7 +33,7 @@ def call_with_tensors(
     """
     from nojit.tensors import to_torch
 
-    tensors = {name: value for name, value in named.items() if _any_tensor([value])}
+    tensors = {name: value for name, value in named.items() if any_tensor([value])}
     written = [result.name for result in signature.results]
     arrays = {name: _as_array(name, tensor) for name, tensor in tensors.items()}
     _check_writable({name: tensors[name] for name in written if name in tensors}, arrays)
@@ -50,7 +44,7 @@ def call_with_tensors(
             # XLA will not write into memory that it does not own.
             np.copyto(arrays[name], np.asarray(results[at]).reshape(arrays[name].shape))
             results[at] = tensors[name]
-        elif name not in named:
+        elif name not in named and results[at].dtype.name in TENSOR_DTYPES:
             results[at] = to_torch(np.asarray(results[at]))
     return results
 
@@ -70,6 +64,6 @@ def _as_array(name: str, tensor: Any) -> NDArray[Any]:
     from nojit.tensors import to_numpy
 
     dtype = str(tensor.dtype).removeprefix("torch.")
-    if tensor.device.type != "cpu" or tensor.layout != torch.strided or dtype not in ITEMSIZES:
+    if tensor.device.type != "cpu" or tensor.layout != torch.strided or dtype not in TENSOR_DTYPES:
         raise ArgumentError(f"{name}: expected a dense tensor on the CPU, found a {dtype} one on {tensor.device}")
     return to_numpy(tensor)

@@ -3,7 +3,7 @@
 import functools
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, cast
 
 import jax
 
@@ -59,10 +59,11 @@ class Nesting:
             branches = _branches(positions).items()
             nested = [fill(root, trees[root], positions) if root in trees else _nest(rest) for root, rest in branches]
         order, structure = jax.tree.flatten(nested[0] if len(nested) == 1 else tuple(nested))
+        unflatten: Callable[[Sequence[Any]], Any] = cast(Any, structure).unflatten
         if order == sorted(order) and not self._has_keys:
-            return functools.partial(jax.tree.unflatten, structure)
+            return unflatten
         arrays, convert = self._signature.results, as_leaf if self._has_keys else lambda array, data: data
-        return lambda results: jax.tree.unflatten(structure, [convert(arrays[at], results[at]) for at in order])
+        return lambda results: unflatten([convert(arrays[at], results[at]) for at in order])
 
     def through_leaves(
         self, function: Callable[[dict[str, Any]], Sequence[Any]], args: Sequence[Any], kwargs: Mapping[str, Any]

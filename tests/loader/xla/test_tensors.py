@@ -4,10 +4,9 @@ import pytest
 import torch
 
 import nojit
-from nojit.format.dtypes import ITEMSIZES
 from nojit.tensors import to_torch
 from nojit.xla.padding import Fit
-from nojit.xla.tensors import _as_array
+from nojit.xla.tensors import TENSOR_DTYPES, _as_array
 from support.xla_ops import TABLES, compiles, specs_of, store_example, store_reference, write_bundle
 
 
@@ -58,7 +57,7 @@ def test_a_cache_that_is_an_array_is_donated_as_ever(store):
     np.testing.assert_array_equal(cache, store_reference(**arrays)[1])
 
 
-@pytest.mark.parametrize("dtype", ITEMSIZES)
+@pytest.mark.parametrize("dtype", sorted(TENSOR_DTYPES))
 def test_every_dtype_crosses_without_a_copy(dtype):
     tensor = torch.tensor([0, 1, 3]).to(getattr(torch, dtype))
     array = _as_array("x", tensor)

@@ -41,8 +41,9 @@ def assert_right(found):
 
 
 def test_python_looks_at_no_placed_leaf(step, monkeypatch):
-    given, seen, traits = placed(step), [], dispatch._traits
-    monkeypatch.setattr(dispatch, "_traits", lambda leaf: seen.append(leaf) or traits(leaf))
+    given, seen = placed(step), []
+    traits = dispatch._TRAITS[kind := type(given["x"])]
+    monkeypatch.setitem(dispatch._TRAITS, kind, lambda leaf: seen.append(leaf) or traits(leaf))
     monkeypatch.setattr(dispatch.placement, "is_placed", lambda *_: pytest.fail("a tree was checked again"))
     assert_right(step(**given))
     assert [leaf is given["x"] for leaf in seen] == [True]
