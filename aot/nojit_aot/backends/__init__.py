@@ -86,6 +86,9 @@ class Backend(Protocol):
     def jit_runner(self, spec: OpSpec, variant: Variant) -> Runner:
         """Return a runner of the op's source through the JIT, as it is built for this bucket."""
 
+    def hardware_error(self, spec: OpSpec, variant: Variant) -> float:
+        """Return the relative error that the target may add to float32 results, beyond what `Op.compare` allows."""
+
     def padding_leaks(
         self, spec: OpSpec, variant: Variant, artifact: Runner, points: Sequence[Mapping[str, int]], seed: int
     ) -> Iterator[str]:

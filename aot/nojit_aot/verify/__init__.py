@@ -126,13 +126,16 @@ def _check_bucket(folder: Path, digest: str, spec: OpSpec, variant: Variant, see
     artifact, rng = parity.artifact_runner(spec, op), np.random.default_rng(seed)
     jit_at = functools.cache(lambda *bucket: parity.jit_runner(spec, dataclasses.replace(variant, bucket=dict(bucket))))
     problems, points = [], list(parity.edge_sizes(spec, variant, rng))
+    backend = backend_of(spec.target.platform)
+    hardware_error = backend.hardware_error(spec, variant)
     for sizes in points:
         arguments = spec.op.arguments(spec.params, sizes, rng)
         # The call may land in another bucket, as when an axis is a scalar whose bounds exclude this size.
         values = bind(spec.signature, arguments)
         jit = jit_at(*op.bucket(**{axis: values[axis] for axis in variant.bucket}).items())
-        problems += [f"at {sizes}, {problem}" for problem in parity.disagreements(spec, artifact, jit, arguments)]
-    leaks = backend_of(spec.target.platform).padding_leaks(spec, variant, artifact, points, seed)
+        found = parity.disagreements(spec, artifact, jit, arguments, hardware_error)
+        problems += [f"at {sizes}, {problem}" for problem in found]
+    leaks = backend.padding_leaks(spec, variant, artifact, points, seed)
     problems += itertools.islice(leaks, 1)
     detail = "; ".join(problems) or ("" if spec.op.reference else "against the JIT alone: it has no reference")
     return Finding("FAILED" if problems else "ok", spec.label(variant), detail)

@@ -5,6 +5,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from nojit import LoadedOp, binding
 from nojit.format.dtypes import ITEMSIZES
@@ -64,15 +65,46 @@ def inaccuracies(spec: OpSpec, found: Results, expected: Results) -> list[str]:
     return spec.op.inaccuracies(spec.params, found, expected)
 
 
-def disagreements(spec: OpSpec, artifact: Runner, jit: Runner, arguments: Mapping[str, Any]) -> list[str]:
-    """Describe how `artifact` differs from `jit` and from the reference, on these `arguments`."""
+def disagreements(
+    spec: OpSpec, artifact: Runner, jit: Runner, arguments: Mapping[str, Any], hardware_error: float = 0.0
+) -> list[str]:
+    """Describe how `artifact` differs from `jit` and from the reference, on these `arguments`.
+
+    Against the reference, each row of a float32 result may also be off by `hardware_error`, relative to its norm.
+    """
     found = artifact(arguments)
     differing = [
         f"{result.name} is not the JIT's, bit for bit"
         for result, ours, theirs in zip(spec.signature.results, found, jit(arguments), strict=True)
         if ours.shape != theirs.shape or ours.tobytes() != theirs.tobytes()
     ]
-    return differing + (inaccuracies(spec, found, run_reference(spec, arguments)) if spec.op.reference else [])
+    if not spec.op.reference:
+        return differing
+    expected = run_reference(spec, arguments)
+    if hardware_error:
+        found = tuple(
+            _without_error(ours, theirs, hardware_error) if _may_round(spec, result.name, ours, theirs) else ours
+            for result, ours, theirs in zip(spec.signature.results, found, expected, strict=True)
+        )
+    return differing + inaccuracies(spec, found, expected)
+
+
+def _may_round(spec: OpSpec, name: str, found: NDArray[Any], expected: NDArray[Any]) -> bool:
+    """Tell whether the result `name` is float32, and the op does not want it bit for bit, as it does a cache."""
+    if found.dtype != np.float32 or found.shape != np.shape(expected):
+        return False
+    nudged = np.asarray(np.asarray(expected, np.float32) * np.float32(1 - 2.0**-23))
+    return spec.op.compare(spec.params, name, nudged, expected) is None
+
+
+def _without_error(found: NDArray[Any], expected: NDArray[Any], relative: float) -> NDArray[Any]:
+    """Move each row of `found` towards that of `expected`, by at most `relative` times the latter's norm."""
+    finite, row = np.isfinite(found) & np.isfinite(expected), tuple(range(found.ndim))[-1:]
+    wanted = np.where(finite, expected, 0).astype(np.float64)
+    error = np.where(finite, found, 0) - wanted
+    size, distance = (np.sqrt(np.square(values).sum(row, keepdims=True)) for values in (wanted, error))
+    excused = np.minimum(relative * size, distance) / np.where(distance > 0, distance, 1)
+    return np.asarray(found - error * excused, np.float32)
 
 
 def artifact_runner(spec: OpSpec, op: LoadedOp) -> Runner:

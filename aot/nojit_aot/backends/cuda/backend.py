@@ -64,6 +64,9 @@ class _Cuda:
 
         return self.runner(jit_as_built(spec, current_gpu(spec, variant.bucket)))
 
+    def hardware_error(self, spec: OpSpec, variant: Variant) -> float:
+        return 0.0
+
     def padding_leaks(
         self, spec: OpSpec, variant: Variant, artifact: Runner, points: Sequence[Mapping[str, int]], seed: int
     ) -> Iterator[str]:

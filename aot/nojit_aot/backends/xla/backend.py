@@ -67,6 +67,14 @@ class _Xla:
 
         return Jit(spec, variant).run
 
+    def hardware_error(self, spec: OpSpec, variant: Variant) -> float:
+        if spec.target.platform != "tpu":
+            return 0.0
+        from nojit_aot.backends.xla.chip_error import chip_error
+        from nojit_aot.backends.xla.trace import bucket_jaxpr
+
+        return chip_error(spec.target.chip, bucket_jaxpr(spec, variant))
+
     def padding_leaks(
         self, spec: OpSpec, variant: Variant, artifact: Runner, points: Sequence[Mapping[str, int]], seed: int
     ) -> Iterator[str]:

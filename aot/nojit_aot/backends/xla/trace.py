@@ -37,6 +37,11 @@ def bucket_function(spec: OpSpec, variant: Variant, on_cpu: bool = False) -> Cal
     return function
 
 
+def bucket_jaxpr(spec: OpSpec, variant: Variant) -> Any:
+    with tracing_for(spec):
+        return jax.make_jaxpr(bucket_function(spec, variant))(*argument_types(spec, variant)).jaxpr
+
+
 def argument_types(spec: OpSpec, variant: Variant) -> list[jax.ShapeDtypeStruct]:
     """Return the shape, dtype and sharding of each argument of `bucket_function`."""
     signature = spec.signature

@@ -35,15 +35,18 @@ def test_widen_is_exact_whatever_lies_above(dtype):
 
 
 @pytest.mark.parametrize("dtype", NARROW)
-@pytest.mark.parametrize("scale", [1.0, 0.3])
-def test_quantize_rounds_as_the_reference_does(dtype, scale):
+@pytest.mark.parametrize("scale", [1.0, 0.3, 0.0123, 0.999])
+@pytest.mark.parametrize("ulps", [0, 198, -198])
+def test_quantize_rounds_as_the_reference_does(dtype, scale, ulps, monkeypatch):
+    """Even if division is as inexact as a v5e's."""
+    monkeypatch.setattr(jax.lax, "div", lambda x, y, div=jax.lax.div: div(x, y) * (1 + ulps * 2.0**-23))
     numbers = np.unique(every_number(dtype)[1])
     # XLA flushes float32's own subnormal numbers to zero.
-    numbers = numbers[np.isfinite(numbers) & ((abs(numbers) > 1e-36) | (numbers == 0))]
+    numbers = numbers[np.isfinite(numbers) & ((abs(numbers) > (1e-24 if ulps else 1e-35)) | (numbers == 0))]
     ties = numbers[:-1] / 2 + numbers[1:] / 2
     beside = np.nextafter(ties, np.float32([[-np.inf], [np.inf]])).ravel()
     inputs = np.concatenate([numbers, ties, beside, np.float32([np.inf, -np.inf, np.nan, -0.0])]) * np.float32(scale)
-    found = np.asarray(jax.jit(quantize, static_argnums=2)(inputs, np.float32(scale), dtype))
+    found = np.asarray(jax.jit(lambda *arrays: quantize(*arrays, dtype))(inputs, np.float32(scale)))
     expected = reference.quantize(inputs, scale, dtype).astype(np.float32)
     np.testing.assert_array_equal(found, expected)
     np.testing.assert_array_equal(np.signbit(found), np.signbit(expected))
