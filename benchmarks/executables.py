@@ -66,20 +66,33 @@ def on_device(case):
     )
 
 
-def first_result(case_file, route, cache_folder):
-    """Time `route` in this fresh process. The clock starts with JAX up and the arguments on the device."""
-    case = pickle.loads(Path(case_file).read_bytes())
-    arrays = on_device(case)
+def times_of(function):
+    starts = {name: clock() for name, clock in CLOCKS.items()}
+    jax.block_until_ready(function())
+    return {name: clock() - starts[name] for name, clock in CLOCKS.items()}
+
+
+def start_child(case_file, cache_folder):
+    """Set up a process that `first_results` has started, and return its case."""
     if cache_folder:
         jax.config.update("jax_compilation_cache_dir", cache_folder)
         jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
+    return pickle.loads(Path(case_file).read_bytes())
+
+
+def print_times(function):
     gc.collect()  # or the set-up's garbage is charged to whichever route trips the collector
-    starts = {name: clock() for name, clock in CLOCKS.items()}
-    jax.block_until_ready({"artifact": from_artifact, "jit": from_jit}[route](case)(*arrays))
-    print(json.dumps({name: clock() - starts[name] for name, clock in CLOCKS.items()}))
+    print(json.dumps(times_of(function)))
 
 
-def first_results(case, repeats):
+def first_result(case_file, route, cache_folder):
+    """Time `route` in this fresh process. The clock starts with JAX up and the arguments on the device."""
+    arrays = on_device(case := start_child(case_file, cache_folder))
+    print_times(lambda: {"artifact": from_artifact, "jit": from_jit}[route](case)(*arrays))
+
+
+def first_results(case, repeats, script=__file__):
+    """Run `script --child` on `case` for each route in turn, and return the times that it prints."""
     with tempfile.TemporaryDirectory() as folder:
         (case_file := Path(folder, "case")).write_bytes(pickle.dumps(case))
 
@@ -87,7 +100,7 @@ def first_results(case, repeats):
         environment = os.environ | {"PYTHONDONTWRITEBYTECODE": "", "PYTHONPYCACHEPREFIX": str(Path(folder, "bytecode"))}
 
         def run(route, cache_folder=""):
-            command = [sys.executable, __file__, "--child", case_file, route, cache_folder]
+            command = [sys.executable, script, "--child", case_file, route, cache_folder]
             return json.loads(subprocess.run(command, check=True, env=environment, stdout=subprocess.PIPE).stdout)
 
         cache = Path(folder, "cache")

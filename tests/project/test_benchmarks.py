@@ -160,6 +160,22 @@ def test_executables(load, folder, tmp_path, capsys):
     np.testing.assert_array_equal(*(np.float32(route(*benchmark.on_device(case))[0]) for route in routes))
 
 
+def test_steps(load, folder, tmp_path, capsys):
+    benchmark = load("steps")
+    (tmp_path / "case").write_bytes(pickle.dumps(folder))
+    benchmark.time_until_ready(tmp_path / "case", "artifact", "")
+    assert json.loads(capsys.readouterr().out).keys() == {"wall", "cpu"}
+    buckets = benchmark.jitted_buckets(folder)
+    del buckets[ATTENTION, 16, 4, 16]  # it is slow to compile
+    assert [key[0] for key in benchmark.compile_all(buckets)] == ["nsa/block_mask"]
+
+
+def test_dispatch(load):
+    output = run(load("dispatch").main, "--layers", 1, "--calls", 1)
+    assert output.count("jax.jit") == 3
+    assert "padded and cut by executables" in output
+
+
 def test_generate(load, folder):
     benchmark = load("generate")
     benchmark.LLAMA3_8B |= {"num_hidden_layers": 1, "hidden_size": 64, "intermediate_size": 8, "vocab_size": 32}

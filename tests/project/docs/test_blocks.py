@@ -224,6 +224,19 @@ def test_ops_of_ones_own(page, tmp_path, monkeypatch):
     np.testing.assert_array_equal(left.total, 1 + (x @ up @ down).sum(0))
 
 
+@reads("docs/jax-steps.md")
+def test_a_step_on_a_mesh(page, tmp_path, monkeypatch):
+    """tests/project/examples runs this page's commands."""
+    (tmp_path / "my_model.py").write_text(blocks(page, "python")[0])
+    (tmp_path / "model.toml").write_text(blocks(page, "toml")[0])
+    run_nojit(tmp_path, {"PYTHONPATH": str(tmp_path)}, ["build", "model.toml", "--lower-only"])
+    monkeypatch.chdir(tmp_path)
+    weights = {"codes": np.eye(64, 256).astype("int4"), "scales": np.full(256, 99, np.float32)}
+    left = run(page, {"weights": weights, "x": np.eye(64, dtype=np.float32)[[6, 2, 40]]}, slice(1, None))
+    assert left.ids.tolist() == [6, 2, 40]
+    assert left.key == jax.random.split(jax.random.key(0))[0]
+
+
 @pytest.mark.network
 @reads("docs/transformers.md")
 def test_a_model_from_the_hub(page, tmp_path, monkeypatch, capsys):
