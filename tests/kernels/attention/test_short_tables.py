@@ -18,7 +18,7 @@ OPS = {
 }
 BUCKET_WIDTH = 3
 
-pytestmark = pytest.mark.parametrize("kind", BACKENDS[:1])
+pytestmark = pytest.mark.parametrize("kind", BACKENDS)
 
 
 @functools.cache

@@ -35,8 +35,10 @@ def read_lengths(batch: LengthArrays, seq: tl.tensor) -> Lengths:
         end = tl.load(batch.query_start_loc + seq + 1, exists, other=0)
     start = tl.minimum(tl.maximum(start, 0), batch.tokens)
     end = tl.minimum(tl.maximum(end, start), batch.tokens)
-    kv_len = tl.minimum(tl.maximum(kv_len, 0), batch.longest_context)
-    return Lengths(start, tl.where(seq < batch.live, end - start, 0), kv_len)
+    # Tokens past the end of the table have no page. Dropped from the sequence, they write nothing and are blanked.
+    kv_len = tl.maximum(kv_len, 0)
+    dropped = tl.maximum(kv_len - batch.longest_context, 0)
+    return Lengths(start, tl.where(seq < batch.live, tl.maximum(end - start - dropped, 0), 0), kv_len - dropped)
 
 
 @triton.jit
