@@ -38,7 +38,7 @@ def _start():
 
 
 def _mend_interpreter():
-    """It holds bfloat16 and float8 as integers, multiplies them as such, and rounds wrongly."""
+    """It multiplies bfloat16 and float8 as integers, rounds them wrongly, and rounds twice in `fma`."""
     import triton.language as tl
     from triton.runtime import interpreter
 
@@ -56,7 +56,12 @@ def _mend_interpreter():
         product = numbers(left).astype(np.float32) @ numbers(right).astype(np.float32)
         return interpreter.TensorHandle(product + addend.data, addend.dtype.scalar)
 
+    def fma(self, left, right, addend):
+        exact = left.data.astype(np.float64) * right.data + addend.data
+        return interpreter.TensorHandle(exact.astype(addend.data.dtype), addend.dtype.scalar)
+
     builder = interpreter.InterpreterBuilder
+    builder.create_fma = fma
     builder.cast_impl = builder.create_fp_to_fp = cast
     builder.create_dot = dot
     builder.get_bf16 = lambda self, value: cast(self, self.get_fp32(value), tl.bfloat16)

@@ -6,7 +6,7 @@ import triton
 import triton.language as tl
 
 from nojit_kernels.attention.triton.queues import Piece
-from nojit_kernels.attention.triton.softmax import NO_PEAK
+from nojit_kernels.attention.triton.softmax import NO_PEAK, rescale
 from nojit_kernels.attention.triton.tiles import Results, Rows, finish_rows, locate_rows, name_rows
 
 # A tile's rows may be computed in this many parts, which merge on their own.
@@ -108,7 +108,7 @@ def merge_rows(
         split_peaks = tl.load(partials.statistics + cells * 2, valid, other=NO_PEAK, cache_modifier=".cg")
         split_totals = tl.load(partials.statistics + cells * 2 + 1, valid, other=0.0, cache_modifier=".cg")
         new_peak = tl.maximum(peak, tl.max(split_peaks, axis=1))
-        weights, decay = tl.exp2(split_peaks - new_peak[:, None, :]), tl.exp2(peak - new_peak)
+        weights, decay = rescale(split_peaks, new_peak[:, None, :]), rescale(peak, new_peak)
         sums = sums * decay + tl.sum(split_sums * weights, axis=1)
         total = total * decay + tl.sum(split_totals * weights, axis=1)
         peak = new_peak

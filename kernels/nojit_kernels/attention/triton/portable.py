@@ -6,7 +6,7 @@ import triton.language as tl
 from nojit_kernels.attention.triton.merge import Partials, is_last_done, merge_rows, store_partials
 from nojit_kernels.attention.triton.quantize import dequantize
 from nojit_kernels.attention.triton.queues import NO_ITEM, Piece, first_item, load_item, take_item
-from nojit_kernels.attention.triton.softmax import NO_PEAK, score, softmax_step
+from nojit_kernels.attention.triton.softmax import NO_PEAK, score, score_factor, softmax_step, to_peak
 from nojit_kernels.attention.triton.tiles import (
     Cache,
     Queries,
@@ -61,7 +61,8 @@ def _attend_piece(
     precision: tl.constexpr = "tf32x3" if dtype == tl.float32 else None
 
     sums = tl.zeros([row_count, config.dim_block], tl.float32)
-    peak, total = tl.full([row_count], NO_PEAK, tl.float32), tl.zeros([row_count], tl.float32)
+    factor = score_factor(queries.score_scale, config)
+    largest, total = tl.full([row_count], NO_PEAK, tl.float32), tl.zeros([row_count], tl.float32)
     key = tl.arange(0, config.kv_tokens)
     first_tile = piece.kv_begin // config.kv_tokens
     page = load_pages(cache, piece, first_tile * config.kv_tokens + key, config)
@@ -72,12 +73,13 @@ def _attend_piece(
         page = load_pages(cache, piece, first_key + config.kv_tokens + key, config)
         products = tl.dot(tile, tl.trans(dequantize(keys, dtype, config)), input_precision=precision)
         distance, lead = rows.offset[:, None] - key[None, :], piece.first_position - first_key
-        scores, factor = score(products, queries.score_scale, slopes, distance, lead, True, config)
-        weights, decay, peak = softmax_step(scores, tl.max(scores, axis=1), factor, peak)
+        scores = score(products, queries.score_scale, slopes, distance, lead, True, config)
+        weights, decay, largest = softmax_step(scores, tl.max(scores, axis=1), factor, largest)
         total = total * decay + tl.sum(weights, axis=1)
         values = dequantize(values, dtype, config)
         sums = tl.dot(weights.to(dtype), values, sums * decay[:, None], input_precision=precision)
 
+    peak = to_peak(largest, factor)
     if piece.splits == 1:
         pointers, mask = locate_rows(results.out, results.out_stride, piece.first_token, rows, dim, config)
         tl.store(pointers, sums * finish_rows(results, piece.first_token, rows, peak, total, config)[:, None], mask)

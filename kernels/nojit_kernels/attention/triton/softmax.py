@@ -5,10 +5,11 @@ import triton.language as tl
 
 LOG2_E = tl.constexpr(1.4426950408889634)
 LN_2 = tl.constexpr(0.6931471805599453)
-# The peak of a row that has seen no key. It is finite, so that differences of peaks are never NaN.
-NO_PEAK = tl.constexpr(-1e38)
+# The largest score, and the peak, of a row that has seen no key. It is finite, so that differences are never NaN.
+NO_PEAK = tl.constexpr(-3.4028234663852886e38)
 # A product of scales may round to 0, which would make a hidden score NaN.
-_LEAST_FACTOR = tl.constexpr(2.0**-126)
+_LEAST_FACTOR = tl.constexpr(2.0**-125)
+_LIMIT_SCALE = tl.constexpr(2.0**26)
 
 
 @triton.jit
@@ -45,8 +46,8 @@ def score(
     lead: tl.tensor,
     masked: tl.constexpr,
     config: tl.constexpr,
-) -> tuple[tl.tensor, tl.tensor]:
-    """Scores, and the positive factor that takes them to base 2, which `softmax_step` folds into a subtraction.
+) -> tl.tensor:
+    """Return the scores, still without `score_factor`, which `softmax_step` folds into a subtraction.
 
     A query stands `distance + lead` positions after a key. Only `lead` changes from tile to tile.
     """
@@ -55,22 +56,72 @@ def score(
         scale = config.soft_cap
     if config.alibi:
         products = products * scale - slopes[:, None] * (distance + lead).to(tl.float32)
-        scale = 1.0
     if masked:
         visible = distance >= -lead
         if config.window:
             visible &= distance < config.window - lead
         products = tl.where(visible, products, -float("inf"))
-    return products, tl.maximum(scale * LOG2_E, _LEAST_FACTOR)
+    return products
+
+
+@triton.jit
+def score_factor(scale: tl.tensor, config: tl.constexpr) -> tl.tensor:
+    """Return the positive factor that takes the result of `score` to base 2."""
+    if config.alibi:
+        scale = 1.0
+    elif config.soft_cap > 0:
+        scale = config.soft_cap
+    return tl.maximum(scale * LOG2_E, _LEAST_FACTOR)
+
+
+@triton.jit
+def _rounded_product(left: tl.tensor, right: tl.tensor) -> tl.tensor:
+    """Multiply and round. The compiler may fuse a plain product into the next subtraction, unrounded."""
+    return tl.fma(left, right, 0.0)
+
+
+@triton.jit
+def _limit_factor(factor: tl.tensor, largest: tl.tensor) -> tl.tensor:
+    """Return `factor`, or for a row with huge scores the power of two that takes `largest` into [2^27, 2^28).
+
+    A weight is exp2(fma(score, factor, -offset)), where the offset is `largest * factor`, rounded. That rounding error
+    scales all weights of a row alike, so it cancels, but past 2^28 it can exceed 8 and overflow float16 weights. There,
+    neighbouring floats are so far apart that only the largest scores have weight. That is still so with the smaller
+    factor, whose product is exact. Subtracting before multiplying would instead cost an instruction for each score.
+    """
+    # Inverting the exponent's bits turns 2^e into 2^(1 - e).
+    inverse = (~largest.to(tl.int32, bitcast=True) & 0x7F800000).to(tl.float32, bitcast=True)
+    return tl.minimum(inverse * _LIMIT_SCALE, factor)
 
 
 @triton.jit
 def softmax_step(
-    scores: tl.tensor, largest: tl.tensor, factor: tl.tensor, peak: tl.tensor
+    scores: tl.tensor, tile_largest: tl.tensor, factor: tl.tensor, largest: tl.tensor
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    """From a tile of scores and each row's `largest`: the weights, the decay of all before them, and the new peak."""
-    new_peak = tl.maximum(peak, largest * factor)
-    return tl.exp2(scores * _down_rows(factor) - new_peak[:, None]), tl.exp2(peak - new_peak), new_peak
+    """Return a tile's weights, the decay of all earlier weights, and each row's largest score so far.
+
+    `tile_largest` is each row's largest of `scores`, and `largest` that of the earlier tiles, or `NO_PEAK`.
+    """
+    new_largest = tl.maximum(largest, tile_largest)
+    factor = _limit_factor(factor, new_largest)
+    offset = _rounded_product(new_largest, factor)
+    weights = tl.exp2(tl.fma(scores, factor[:, None], offset[:, None] * -1.0))
+    return weights, tl.exp2(_rounded_product(largest, factor) - offset), new_largest
+
+
+@triton.jit
+def to_peak(largest: tl.tensor, factor: tl.tensor) -> tl.tensor:
+    """Turn each row's largest score into its peak: the base-4 logarithm of what its weights were divided by.
+
+    In base 2, the largest finite scores would overflow.
+    """
+    return tl.where(largest == NO_PEAK, NO_PEAK, _rounded_product(largest, factor * 0.5))
+
+
+@triton.jit
+def rescale(peak: tl.tensor, new_peak: tl.tensor) -> tl.tensor:
+    """Return the factor that moves weights from `peak` to `new_peak`."""
+    return tl.exp2((peak - new_peak) * 2.0)
 
 
 @triton.jit
@@ -83,9 +134,9 @@ def close_softmax(
     """
     decay = 1.0
     if sink is not None:
-        sink_score = tl.load(sink + head, valid, other=0.0) * LOG2_E
-        new_peak = tl.maximum(peak, sink_score)
-        decay = tl.exp2(peak - new_peak)
-        total = total * decay + tl.exp2(sink_score - new_peak)
+        sink_peak = _rounded_product(tl.load(sink + head, valid, other=0.0), LOG2_E / 2)
+        new_peak = tl.maximum(peak, sink_peak)
+        decay = rescale(peak, new_peak)
+        total = total * decay + rescale(sink_peak, new_peak)
         peak = new_peak
-    return tl.where(total == 0, 0.0, decay / total), (peak + tl.log2(total)) * LN_2
+    return tl.where(total == 0, 0.0, decay / total), (peak + tl.log2(total) * 0.5) * (2 * LN_2)

@@ -23,7 +23,7 @@ from nojit_kernels.attention.triton.hopper.epilogue import row_numbers, store_su
 from nojit_kernels.attention.triton.hopper.queries import take_queries
 from nojit_kernels.attention.triton.merge import Partials
 from nojit_kernels.attention.triton.queues import NO_ITEM, Piece
-from nojit_kernels.attention.triton.softmax import NO_PEAK, score, softmax_step
+from nojit_kernels.attention.triton.softmax import NO_PEAK, score, score_factor, softmax_step, to_peak
 from nojit_kernels.attention.triton.tiles import Queries, Results, is_seen, load_slopes, name_rows
 
 
@@ -45,7 +45,7 @@ class _State(NamedTuple):
     sums: gl.tensor
     weights: gl.tensor
     decay: gl.tensor
-    peak: gl.tensor
+    largest: gl.tensor
     # [rows, 8]: each thread keeps its own columns' totals, so that the loop needs no shuffles for them.
     totals: gl.tensor
 
@@ -70,17 +70,18 @@ def _decayed(tile: gl.tensor, decay: gl.tensor) -> gl.tensor:
 
 @gluon.jit
 def _weigh(
-    products: gl.tensor, task: _Task, kv_tile: gl.tensor, peak: gl.tensor, totals: gl.tensor, masked: gl.constexpr,
+    products: gl.tensor, task: _Task, kv_tile: gl.tensor, largest: gl.tensor, totals: gl.tensor, masked: gl.constexpr,
     config: gl.constexpr,
 ) -> tuple[gl.tensor, gl.tensor, gl.tensor, gl.tensor]:  # fmt: skip
     key = gl.arange(0, config.kv_tokens, gl.SliceLayout(0, products.type.layout))[None, :]
     # Only these two bits of a key differ between threads, so each score is compared with a constant.
     lead = task.piece.first_position - kv_tile * config.kv_tokens + task.offset[:, None] - (key & 6)
-    scores, factor = score(products, task.score_scale, task.slopes, -(key & ~6), lead, masked, config)
-    largest = gl.max(gl.max(_fold(scores, 16), axis=1), axis=1)  # four short chains for a row, and not one long one
-    weights, decay, peak = softmax_step(scores, gl.convert_layout(largest, peak.type.layout), factor, peak)
+    scores = score(products, task.score_scale, task.slopes, -(key & ~6), lead, masked, config)
+    # Four short chains for a row, and not one long one.
+    tile_largest = gl.convert_layout(gl.max(gl.max(_fold(scores, 16), axis=1), axis=1), largest.type.layout)
+    weights, decay, largest = softmax_step(scores, tile_largest, score_factor(task.score_scale, config), largest)
     added = gl.convert_layout(gl.sum(_fold(weights, 8), axis=1), totals.type.layout, assert_trivial=True)
-    return weights, decay, peak, _decayed(totals, decay) + added
+    return weights, decay, largest, _decayed(totals, decay) + added
 
 
 @gluon.jit
@@ -130,10 +131,10 @@ def _step(
     pending_sums = _start_sums(channels, state, value_stage, config)
     products = warpgroup_mma_wait(1, deps=[pending_products])
     arrive(channels.keys.freed, key_stage)
-    weights, decay, peak, totals = _weigh(products, task, kv_tile, state.peak, state.totals, masked, config)
+    weights, decay, largest, totals = _weigh(products, task, kv_tile, state.largest, state.totals, masked, config)
     sums, weights = warpgroup_mma_wait(0, deps=[pending_sums, weights])
     arrive(channels.vals.freed, value_stage)
-    return _State(sums, _pack(weights, task.queries.dtype), decay, peak, totals)
+    return _State(sums, _pack(weights, task.queries.dtype), decay, largest, totals)
 
 
 @gluon.jit
@@ -144,11 +145,11 @@ def _attend(channels: Channels, task: _Task, config: gl.constexpr) -> tuple[gl.t
     stage = await_filled(channels.keys, task.tile_zero - last)
     products = warpgroup_mma_wait(0, deps=[_start_products(channels, task, stage, config)])
     arrive(channels.keys.freed, stage)
-    peak = gl.full([CONSUMER_ROWS], NO_PEAK, gl.float32, gl.SliceLayout(1, products.type.layout))
+    largest = gl.full([CONSUMER_ROWS], NO_PEAK, gl.float32, gl.SliceLayout(1, products.type.layout))
     totals = gl.zeros([CONSUMER_ROWS, 8], gl.float32, mma_layout(8))
-    weights, decay, peak, totals = _weigh(products, task, last, peak, totals, True, config)
+    weights, decay, largest, totals = _weigh(products, task, last, largest, totals, True, config)
     sums = gl.zeros([CONSUMER_ROWS, config.dim_block], gl.float32, mma_layout(config.dim_block))
-    state = _State(sums, _pack(weights, task.queries.dtype), decay, peak, totals)
+    state = _State(sums, _pack(weights, task.queries.dtype), decay, largest, totals)
 
     # Tiles from `plain_begin` up to `plain_end` are seen whole by every row.
     plain_end = gl.minimum(gl.maximum((piece.first_position + 1) // config.kv_tokens, first), last)
@@ -167,7 +168,7 @@ def _attend(channels: Channels, task: _Task, config: gl.constexpr) -> tuple[gl.t
     stage = _await_values(channels, task, first, config)
     sums = warpgroup_mma_wait(0, deps=[_start_sums(channels, state, stage, config)])
     arrive(channels.vals.freed, stage)
-    return sums, state.peak, gl.sum(state.totals, axis=1)
+    return sums, to_peak(state.largest, score_factor(task.score_scale, config)), gl.sum(state.totals, axis=1)
 
 
 @gluon.jit
