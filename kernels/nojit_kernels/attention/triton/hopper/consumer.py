@@ -51,6 +51,18 @@ class _State(NamedTuple):
 
 
 @gluon.jit
+def _fence_copies(config: gl.constexpr) -> None:
+    """Make the tiles just awaited visible to `wgmma`.
+
+    `cp.async` writes through the generic proxy and `wgmma` reads through the async proxy. The PTX manual requires a
+    fence between the two ("Async Proxy"), and only bulk copies imply one. The producer does not wait for its copies, so
+    the fence is here, as in CUTLASS. Over an fp8 cache, the converter writes the tiles and has its own.
+    """
+    if not config.fp8:
+        fence_async_shared()
+
+
+@gluon.jit
 def _start_products(channels: Channels, task: _Task, stage: gl.tensor, config: gl.constexpr) -> gl.tensor:
     unused = gl.zeros([CONSUMER_ROWS, config.kv_tokens], gl.float32, mma_layout(config.kv_tokens))
     keys = channels.keys.tiles.index(stage).permute((1, 0))
@@ -127,6 +139,7 @@ def _step(
     """Multiply one tile's keys and the values of the tile before in one go, and then weigh those keys."""
     key_stage = await_filled(channels.keys, task.tile_zero - kv_tile)
     value_stage = _await_values(channels, task, kv_tile + 1, config)
+    _fence_copies(config)
     pending_products = _start_products(channels, task, key_stage, config)
     pending_sums = _start_sums(channels, state, value_stage, config)
     products = warpgroup_mma_wait(1, deps=[pending_products])
@@ -143,6 +156,7 @@ def _attend(channels: Channels, task: _Task, config: gl.constexpr) -> tuple[gl.t
     piece = task.piece
     first, last = tile_range(piece, config)
     stage = await_filled(channels.keys, task.tile_zero - last)
+    _fence_copies(config)
     products = warpgroup_mma_wait(0, deps=[_start_products(channels, task, stage, config)])
     arrive(channels.keys.freed, stage)
     largest = gl.full([CONSUMER_ROWS], NO_PEAK, gl.float32, gl.SliceLayout(1, products.type.layout))
@@ -166,6 +180,7 @@ def _attend(channels: Channels, task: _Task, config: gl.constexpr) -> tuple[gl.t
             state = _step(channels, task, state, kv_tile, True, config)
 
     stage = _await_values(channels, task, first, config)
+    _fence_copies(config)
     sums = warpgroup_mma_wait(0, deps=[_start_sums(channels, state, stage, config)])
     arrive(channels.vals.freed, stage)
     return sums, to_peak(state.largest, score_factor(task.score_scale, config)), gl.sum(state.totals, axis=1)
