@@ -5,9 +5,10 @@ from nojit.format.dtypes import ITEMSIZES
 from nojit.format.expr import Expr
 from nojit.format.schema import Count, SchemaError, decode
 from nojit.format.signature import Array, Rule, Scalar, Signature
+from nojit.format.stage import Stage
 from nojit.xla.chips import CHIPS as TPU_CHIPS
 from nojit_aot.authoring.leaves import Leaf
-from nojit_aot.authoring.op import Gpu, Op, Tuner, Xla, dtype_among
+from nojit_aot.authoring.op import Gpu, Op, Stages, Tuner, Xla, dtype_among
 from nojit_aot.authoring.step import jax_step
 from nojit_aot.authoring.step_logs import StepLog
 from nojit_aot.authoring.symbolic import Size, Sym, cdiv, element, expr_of, maximum, minimum, symbols
@@ -36,6 +37,8 @@ __all__ = [
     "SchemaError",
     "Signature",
     "Size",
+    "Stage",
+    "Stages",
     "StepLog",
     "Sym",
     "Target",

@@ -3,13 +3,20 @@
 import abc
 import bisect
 import numbers
+import weakref
 from collections.abc import Callable, Mapping
 from types import MappingProxyType
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from nojit.errors import ArgumentError, NoBucketError
+from nojit.errors import ArgumentError, IncompatibleBundleError, NoBucketError
 from nojit.format.index import OpEntry, Variant
 from nojit.format.schema import suggest
+
+if TYPE_CHECKING:
+    from nojit.step import Stages, Step
+
+# `torch.compile` can pass only constants to a function that it runs while tracing, so that finds an op by its key.
+_OPS_BY_KEY: "weakref.WeakValueDictionary[str, LoadedOp]" = weakref.WeakValueDictionary()
 
 
 class LoadedOp(abc.ABC):
@@ -28,6 +35,9 @@ class LoadedOp(abc.ABC):
         self._variants = {
             tuple((variant.bucket | variant.static)[axis] for axis in self._axes): variant for variant in entry.variants
         }
+        self._key = f"{name} at {id(self):#x}"
+        _OPS_BY_KEY[self._key] = self
+        self._stages: Stages | None = None
 
     @abc.abstractmethod
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
@@ -44,9 +54,33 @@ class LoadedOp(abc.ABC):
 
     def as_torch_op(self) -> Callable[..., Any]:
         """Return the op as a custom op for `torch.compile`. That returns only the results that it allocates."""
-        from nojit.torch_library import custom_op
+        import torch
 
-        return custom_op(self)
+        custom_op: Callable[..., Any] = getattr(torch.ops.nojit, _register_with_torch(self._key)).default
+        return custom_op
+
+    @property
+    def can_schedule(self) -> bool:
+        """Whether the op was built with `schedule`."""
+        return self._stages is not None
+
+    def schedule(self, *args: Any, out: "Step | None" = None, **kwargs: Any) -> "Step":
+        """Do the work that all layers of a step share, and return a step to call in each layer.
+
+        It takes the arrays that the op's page names, and by keyword the sizes that they do not give, such as `tokens`.
+        `out` is an earlier step to refill. That keeps its bucket and its addresses, so captured layers stay valid.
+        """
+        if self._stages is None:
+            raise IncompatibleBundleError(f"{self.name} was built with no `schedule`; call it with all its arguments")
+        return self._stages.schedule(args, kwargs, out)
+
+    def choose_bucket(self, sizes: Mapping[str, int]) -> dict[str, int]:
+        """Return what `bucket` does for a call's `sizes`, and count a miss if there is none."""
+        try:
+            return self.bucket(**sizes)
+        except NoBucketError as error:
+            self._stats.miss(sizes, error)
+            raise
 
     def bucket(self, **sizes: int) -> dict[str, int]:
         """Return the bounds of the smallest bucket that fits `sizes`. An axis that is left out counts as 0.
@@ -94,3 +128,13 @@ class LoadedOp(abc.ABC):
                 return bounds[-1]
             problem = f"{axis} = {size} is past the largest bucket, {bounds[-1]}; add {size} or more"
         raise NoBucketError(f"{self.name}: {problem} to {self._entry.origins[axis]} and build again")
+
+
+def _register_with_torch(key: str) -> str:
+    from nojit.torch_library import register
+
+    return register(_OPS_BY_KEY[key])
+
+
+# What `torch.compiler.assume_constant_result` does, without importing torch.
+_register_with_torch._dynamo_marked_constant = True  # type: ignore[attr-defined]

@@ -38,12 +38,12 @@ _ON_SYMBOLS: Operators = {
 # Not `torch.library.custom_op`, which wraps each call in several layers of Python.
 _library = torch.library.Library("nojit", "FRAGMENT")  # type: ignore[no-untyped-call]
 # Never emptied: a compiled graph finds its op by name.
-_registered: dict[_Op, Callable[..., Any]] = {}
+_registered: dict[_Op, str] = {}
 _registering = threading.Lock()
 
 
-def custom_op(op: _Op) -> Callable[..., Any]:
-    """Register `op` with `torch.library`, once, and return the custom op."""
+def register(op: _Op) -> str:
+    """Register `op` with `torch.library`, once, and return its name in `torch.ops.nojit`."""
     with _registering:
         if op not in _registered:
             name = _free_name(op)
@@ -52,7 +52,7 @@ def custom_op(op: _Op) -> Callable[..., Any]:
             # For every device, so that a tensor on the wrong one gets the op's own error.
             _library.impl(name, _without_aliases(op), "CompositeExplicitAutograd")  # type: ignore[no-untyped-call]
             torch.library.register_fake(f"nojit::{name}", functools.partial(_fake, op.signature), lib=_library)
-            _registered[op] = getattr(torch.ops.nojit, name).default
+            _registered[op] = name
         return _registered[op]
 
 

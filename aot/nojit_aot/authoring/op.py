@@ -14,6 +14,7 @@ from numpy.typing import NDArray
 from nojit import binding
 from nojit.format.schema import suggest
 from nojit.format.signature import Signature
+from nojit.format.stage import Stage
 from nojit_aot.authoring import defaults
 from nojit_aot.authoring.symbolic import Size
 from nojit_aot.authoring.targets import CudaArch, Target
@@ -89,6 +90,19 @@ class Tuner:
     batches: str | None = None
 
 
+@dataclass(frozen=True)
+class Stages(Generic[P]):
+    """Lets a server do once for a step what all its layers share: see `LoadedOp.schedule`.
+
+    A host function gets the arrays and scalars of `Stage.schedule_signature` or `Stage.layer_signature`.
+    """
+
+    # params -> the stage, or None to build none.
+    declare: Callable[[P], Stage | None]
+    cuda_schedule: Backend | None = None
+    cuda_layer: Backend | None = None
+
+
 @dataclass(frozen=True, kw_only=True)
 class Op(Generic[P]):
     """A kernel as the builder sees it.
@@ -121,6 +135,7 @@ class Op(Generic[P]):
     # Without it, `xla` gets whole arrays, and XLA divides the work.
     shard: Callable[[P, int], P] | None = None
     tuner: Tuner | None = None
+    stages: Stages[P] | None = None
     # The top-level packages whose code the op runs, if its trace depends on nothing else: no data file and no variable.
     # Its traces are then cached by those packages' Python files. Any other op is traced on every build.
     sources: tuple[str, ...] = ()

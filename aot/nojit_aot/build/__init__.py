@@ -70,17 +70,20 @@ def build(
         traced, _ = builder.runner.run(bucket.trace for bucket in buckets)
         _check_padding(ops, builder)
         buckets = with_usable_configs(buckets, builder)
+        parts = [builder.parts(bucket) for bucket in buckets]
+        all_parts = [part for of_bucket in parts for part in of_bucket]
+        builder.runner.run(part.trace for part in all_parts)
         variants = [job for recording in recordings for job in recording.compiles()]
-        compiled, reused = builder.runner.run(builder.compiles(buckets) + variants)
+        compiled, reused = builder.runner.run(builder.compiles(buckets + all_parts) + variants)
         recorded = {recording.target: recording.entry() for recording in recordings}
         targets = {
             str(target): TargetEntry(builder.fingerprint(target), {}, recorded.get(target), built_with(target, ops))
             for target in used
         }
-    remaining, entries = iter(buckets), []
+    remaining, entries = zip(buckets, parts, strict=True), []
     for spec, count in zip(ops, map(len, by_spec), strict=True):
-        of_spec = list(itertools.islice(remaining, count))
-        targets[str(spec.target)].ops[spec.name] = entry = builder.entry(spec, of_spec)
+        of_spec, parts_of_spec = zip(*itertools.islice(remaining, count), strict=True)
+        targets[str(spec.target)].ops[spec.name] = entry = builder.entry(spec, of_spec, parts_of_spec)
         entries.append((entry, of_spec))
     fingerprints = {name: targets[name].fingerprint for name in sorted(targets)}
     digest = publish(out, targets, builder.runner.contents)

@@ -71,14 +71,28 @@ class Builder:
                 jobs += self.jobs.compiles(spec, variant, self.runner[trace])
         return jobs
 
-    def entry(self, spec: OpSpec, buckets: Sequence[Bucket]) -> OpEntry:
-        """Assemble the index entry of `spec` from its compiled `buckets`, or raise the error of one that failed."""
+    def parts(self, bucket: Bucket) -> list[Bucket]:
+        """Return the buckets of `schedule` and of a layer that go with `bucket`, if its op has them."""
+        return [self.bucket(part, bucket.variant) for part in bucket.spec.parts()]
+
+    def entry(
+        self, spec: OpSpec, buckets: Sequence[Bucket], parts: Sequence[Sequence[Bucket]] | None = None
+    ) -> OpEntry:
+        """Assemble the index entry of `spec` from its compiled `buckets`, or raise the error of one that failed.
+
+        `parts` has each bucket's. Without them, the entry has no stage.
+        """
         plans: dict[Plan, int] = {}
-        variants: list[Variant] = []
-        for bucket in buckets:
+
+        def link(bucket: Bucket) -> Variant:
             traced, compiled = self.runner[bucket.trace], [self.runner[job] for job in self.compiles([bucket])]
             plan, export, executable = backend_of(spec.target.platform).link(traced, compiled)
             position = None if plan is None else plans.setdefault(plan, len(plans))
-            variants.append(dataclasses.replace(bucket.variant, plan=position, export=export, executable=executable))
-        sizes = spec.buckets, spec.origins, tuple(variants), spec.static
-        return OpEntry(spec.kernel, spec.keys, spec.signature, *sizes, tuple(plans), spec.open_ended)
+            return dataclasses.replace(bucket.variant, plan=position, export=export, executable=executable)
+
+        variants = [link(bucket) for bucket in buckets]
+        for at, of_bucket in enumerate(parts or ()):
+            positions = tuple(plan for part in of_bucket for plan in link(part).all_plans)
+            variants[at] = dataclasses.replace(variants[at], stage_plans=positions)
+        sizes, stage = (spec.buckets, spec.origins, tuple(variants), spec.static), spec.stage if parts else None
+        return OpEntry(spec.kernel, spec.keys, spec.signature, *sizes, tuple(plans), spec.open_ended, stage)

@@ -126,9 +126,10 @@ def _identities(entry: TargetEntry, op: OpEntry, variant: Variant) -> dict[str, 
     """Return, for each kind of artifact in a bucket, a value that differs if that artifact does."""
     found: dict[str, Any] = {}
     if variant.plan is not None:
-        plan = op.plans[variant.plan]
-        found["cubins"] = [launch.kernel for launch in plan.launches]
-        found["launch plan"] = [(launch.grid, launch.arguments) for launch in plan.launches], plan.scratch_bytes
+        plans = [op.plans[position] for position in variant.all_plans]
+        launches = [launch for plan in plans for launch in plan.launches]
+        found["cubins"] = [launch.kernel for launch in launches]
+        found["launch plan"] = [(it.grid, it.arguments) for it in launches], [plan.scratch_bytes for plan in plans]
     if variant.export:
         found["exported module"] = variant.export
     if variant.executable:

@@ -17,6 +17,7 @@ from nojit.format.index import Index, OpEntry, TargetEntry, Variant
 from nojit.format.plan import MULTIPROCESSORS, Kernel
 from nojit.format.recorded import Recorded, RecordedKernel, VariantTable, parse_blob
 from nojit.format.schema import encode
+from nojit.format.stage import capacity_name
 from nojit.runtime import PLATFORMS, Options, find_runtime, platform_of
 from nojit_aot.files import digest_of
 
@@ -131,7 +132,8 @@ def scratch_bytes(op: OpEntry, variant: Variant) -> int | None:
     largest |= {axis: bound for axis, bound in variant.bucket.items() if not _is_open(op, axis, bound)}
     try:
         largest |= {scalar.name: scalar_bounds(scalar, largest)[1] for scalar in op.signature.scalars}
-        return int(evaluate(op.plans[variant.plan].scratch_bytes, largest))
+        largest |= {capacity_name(axis): largest[axis] for axis in variant.bucket if axis in largest}
+        return max(int(evaluate(op.plans[plan].scratch_bytes, largest)) for plan in variant.all_plans)
     except CorruptBundleError:
         return None
 

@@ -5,11 +5,12 @@ import itertools
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, Literal
 
 from nojit.format.index import OpEntry, Variant
 from nojit.format.schema import MAX_COUNT, SchemaError, decode
 from nojit.format.signature import Signature
+from nojit.format.stage import Stage
 from nojit.runtime import PLATFORMS
 from nojit_aot.authoring.op import Backend, Op, backend_name, find_op, op_reference, resolve_backend
 from nojit_aot.authoring.targets import Target, parse_target
@@ -41,6 +42,8 @@ class OpSpec:
     open_ended: tuple[str, ...] = ()
     # The named axes of the `shards`.
     mesh: dict[str, int] | None = None
+    # Set if this stands for one stage of the op.
+    part: Literal["schedule", "layer"] | None = None
 
     @classmethod
     def from_entry(cls, name: str, target: str, entry: OpEntry) -> "OpSpec":
@@ -75,7 +78,10 @@ class OpSpec:
 
     @property
     def signature(self) -> Signature:
-        return replace(self.op.signature(self.params), shards=self.shards, mesh=self.mesh)
+        whole = replace(self.op.signature(self.params), shards=self.shards, mesh=self.mesh)
+        if not (self.part and (stage := self.stage)):
+            return whole
+        return (stage.schedule_signature if self.part == "schedule" else stage.layer_signature)(whole, self.buckets)
 
     @property
     def backend_name(self) -> str | None:
@@ -87,8 +93,24 @@ class OpSpec:
 
     @property
     def _backend(self) -> Backend | None:
-        backend: Backend | None = getattr(self.op, PLATFORMS[self.target.platform])
+        kind = PLATFORMS[self.target.platform]
+        backend: Backend | None = (
+            getattr(self.op.stages, f"{kind}_{self.part}", None) if self.part else getattr(self.op, kind)
+        )
         return backend
+
+    @property
+    def stage(self) -> Stage | None:
+        """The op's stage on this target. It has a state only where the op has functions for its parts."""
+        if not (stage := self.op.stages and self.op.stages.declare(self.params)):
+            return None
+        if replace(self, part="schedule")._backend:
+            return stage
+        return None if self.target.platform == "cuda" else replace(stage, state=())
+
+    def parts(self) -> list["OpSpec"]:
+        """Return the specs of `schedule` and of a layer, if this target builds them."""
+        return [replace(self, part="schedule"), replace(self, part="layer")] if self.stage and self.stage.state else []
 
     def packages(self) -> tuple[str, ...]:
         """Return the top-level packages that hold the op and its function for this target."""
@@ -161,7 +183,7 @@ class OpSpec:
     def label(self, variant: Variant) -> str:
         """Name the op, its target and the bucket of `variant`, for messages."""
         sizes = ", ".join(f"{axis}={size}" for axis, size in (variant.bucket | variant.static).items())
-        return f"{self.name} for {self.target} ({sizes})"
+        return f"{f'the {self.part} of ' if self.part else ''}{self.name} for {self.target} ({sizes})"
 
 
 def short_name(op: str) -> str:

@@ -124,7 +124,11 @@ def _check_bucket(folder: Path, digest: str, spec: OpSpec, variant: Variant, see
     """In a worker: check one bucket at its largest sizes, its smallest, and some between."""
     op = _load(folder, target=str(spec.target), digest=digest, check=True)[spec.name]
     artifact, rng = parity.artifact_runner(spec, op), np.random.default_rng(seed)
-    jit_at = functools.cache(lambda *bucket: parity.jit_runner(spec, dataclasses.replace(variant, bucket=dict(bucket))))
+    # For each way to call the op: what to say of it, its runner, and what makes the JIT's.
+    ways = [("", artifact, functools.cache(lambda *bucket: parity.jit_runner(spec, _at(variant, bucket))))]
+    if variant.stage_plans:
+        step_jit_at = functools.cache(lambda *bucket: parity.step_jit_runner(spec, _at(variant, bucket)))
+        ways.append(("in a scheduled step, ", parity.step_runner(spec, op), step_jit_at))
     problems, points = [], list(parity.edge_sizes(spec, variant, rng))
     backend = backend_of(spec.target.platform)
     hardware_error = backend.hardware_error(spec, variant)
@@ -132,10 +136,16 @@ def _check_bucket(folder: Path, digest: str, spec: OpSpec, variant: Variant, see
         arguments = spec.op.arguments(spec.params, sizes, rng)
         # The call may land in another bucket, as when an axis is a scalar whose bounds exclude this size.
         values = bind(spec.signature, arguments)
-        jit = jit_at(*op.bucket(**{axis: values[axis] for axis in variant.bucket}).items())
-        found = parity.disagreements(spec, artifact, jit, arguments, hardware_error)
-        problems += [f"at {sizes}, {problem}" for problem in found]
+        bucket = op.bucket(**{axis: values[axis] for axis in variant.bucket}).items()
+        expected = parity.run_reference(spec, arguments) if spec.op.reference else None
+        for way, runner, jit_at in ways:
+            found = parity.disagreements(spec, runner, jit_at(*bucket), arguments, hardware_error, expected)
+            problems += [f"at {sizes}, {way}{problem}" for problem in found]
     leaks = backend.padding_leaks(spec, variant, artifact, points, seed)
     problems += itertools.islice(leaks, 1)
     detail = "; ".join(problems) or ("" if spec.op.reference else "against the JIT alone: it has no reference")
     return Finding("FAILED" if problems else "ok", spec.label(variant), detail)
+
+
+def _at(variant: Variant, bucket: Sequence[tuple[str, int]]) -> Variant:
+    return dataclasses.replace(variant, bucket=dict(bucket))

@@ -1,7 +1,7 @@
 """Check an artifact against the JIT run of its source, bit for bit, and against the op's reference."""
 
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -11,6 +11,7 @@ from nojit import LoadedOp, binding
 from nojit.format.dtypes import ITEMSIZES
 from nojit.format.index import Variant
 from nojit.format.signature import Signature
+from nojit.format.stage import capacity_name
 from nojit_aot.authoring.defaults import with_free_sizes
 from nojit_aot.backends import Results, Runner, backend_of
 from nojit_aot.spec import OpSpec
@@ -66,11 +67,17 @@ def inaccuracies(spec: OpSpec, found: Results, expected: Results) -> list[str]:
 
 
 def disagreements(
-    spec: OpSpec, artifact: Runner, jit: Runner, arguments: Mapping[str, Any], hardware_error: float = 0.0
+    spec: OpSpec,
+    artifact: Runner,
+    jit: Runner,
+    arguments: Mapping[str, Any],
+    hardware_error: float = 0.0,
+    expected: Results | None = None,
 ) -> list[str]:
     """Describe how `artifact` differs from `jit` and from the reference, on these `arguments`.
 
     Against the reference, each row of a float32 result may also be off by `hardware_error`, relative to its norm.
+    `expected` are the reference's results, if the caller has them.
     """
     found = artifact(arguments)
     differing = [
@@ -80,7 +87,7 @@ def disagreements(
     ]
     if not spec.op.reference:
         return differing
-    expected = run_reference(spec, arguments)
+    expected = expected or run_reference(spec, arguments)
     if hardware_error:
         found = tuple(
             _without_error(ours, theirs, hardware_error) if _may_round(spec, result.name, ours, theirs) else ours
@@ -113,3 +120,41 @@ def artifact_runner(spec: OpSpec, op: LoadedOp) -> Runner:
 
 def jit_runner(spec: OpSpec, variant: Variant) -> Runner:
     return backend_of(spec.target.platform).jit_runner(spec, variant)
+
+
+def step_runner(spec: OpSpec, op: LoadedOp) -> Runner:
+    """Return a runner that schedules a step of the loaded `op`, and then calls one layer."""
+
+    def call(**arguments: Any) -> Any:
+        scheduled, per_layer = _split_arguments(spec, arguments)
+        return op.schedule(**scheduled)(**per_layer)
+
+    return backend_of(spec.target.platform).runner(call)
+
+
+def step_jit_runner(
+    spec: OpSpec, variant: Variant, runner_of: Callable[[OpSpec, Variant], Runner] = jit_runner
+) -> Runner:
+    """Return a runner that does what `step_runner`'s does, with a `runner_of` each of the op's parts."""
+    if not (parts := spec.parts()):
+        return runner_of(spec, variant)
+    schedule, layer = (runner_of(part, variant) for part in parts)
+
+    def run(arguments: Mapping[str, Any]) -> Results:
+        scheduled, per_layer = _split_arguments(spec, arguments)
+        state = schedule(scheduled | {capacity_name(axis): bound for axis, bound in variant.bucket.items()})
+        return layer(dict(zip((array.name for array in parts[0].signature.results), state, strict=True)) | per_layer)
+
+    return run
+
+
+def _split_arguments(spec: OpSpec, arguments: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
+    """Return the arguments of `schedule` and of a layer, given those of a single call."""
+    assert spec.stage
+    signature, values = (
+        spec.stage.schedule_signature(spec.signature, spec.buckets),
+        binding.bind(spec.signature, arguments),
+    )
+    scheduled = {name: arguments[name] for name in spec.stage.arrays}
+    sizes = {scalar.name: values[scalar.name] for scalar in signature.scalars if scalar.default is None}
+    return scheduled | sizes, {name: value for name, value in arguments.items() if name not in scheduled}

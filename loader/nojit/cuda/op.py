@@ -9,7 +9,9 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from nojit.cuda.planned_op import PlannedOp
+from nojit.cuda.stages import PlannedStages
 from nojit.errors import ArgumentError
+from nojit.format.index import OpEntry
 
 
 class _LatestCall(threading.local):
@@ -25,6 +27,8 @@ class CudaOp(PlannedOp):
         self._latest = _LatestCall()
         # Once the op has met torch tensors, this is `TorchCaller.call`.
         self._call_slowly: Callable[..., Any] = self._dispatch
+        if stage := self._entry.stage:
+            self._stages = PlannedStages(self, self._entry, stage, self._stats, self.options.check, self._open_stage)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         results = self._latest.run(args, kwargs, False)
@@ -36,6 +40,12 @@ class CudaOp(PlannedOp):
         for framework in ("jax", "torch"):
             if sys.modules.get(framework) is not None:
                 importlib.import_module(f"nojit.cuda.{framework}_calls")
+
+    def _open_stage(self, entry: OpEntry) -> "CudaOp":
+        # The step checks the values itself.
+        return CudaOp(
+            self.name, entry, self._cubins, self._fingerprint, self.device, self.options._replace(check=False)
+        )
 
     def _dispatch(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         given = (*args, *kwargs.values())

@@ -15,6 +15,7 @@ from nojit.format.plan import Kernel, Plan
 from nojit.format.recorded import Recorded, RecordedKernel
 from nojit.format.schema import Count, SchemaError, decode, encode
 from nojit.format.signature import Array, Signature
+from nojit.format.stage import Stage
 
 INDEX_NAME = "index.json"
 FORMAT = 2
@@ -38,6 +39,12 @@ class Variant:
     export: Blob | None = None
     # The knobs that the launch plan was built with, where they are not the op's defaults.
     tuning: dict[str, int] | None = None
+    # The plans of `schedule` and of a layer, if the op's stage has a state.
+    stage_plans: tuple[int, ...] = ()
+
+    @property
+    def all_plans(self) -> tuple[int, ...]:
+        return () if self.plan is None else (self.plan, *self.stage_plans)
 
 
 @dataclass(frozen=True)
@@ -58,6 +65,7 @@ class OpEntry:
     plans: tuple[Plan, ...] = ()
     # CUDA: the axes whose last bucket also serves every larger size.
     open_ended: tuple[str, ...] = ()
+    stage: Stage | None = None
 
     def __post_init__(self) -> None:
         axes = self.buckets | self.static
@@ -69,11 +77,15 @@ class OpEntry:
         count = math.prod(map(len, axes.values()))
         if len(self.variants) != count or found != set(itertools.product(*axes.values())):
             raise SchemaError("variants", "expected one for each combination of sizes")
-        if any(variant.plan is not None and not 0 <= variant.plan < len(self.plans) for variant in self.variants):
+        if any(not 0 <= plan < len(self.plans) for variant in self.variants for plan in variant.all_plans):
             raise SchemaError("variants", "a launch plan is missing")
         if self.open_ended and not (self.plans and {*self.open_ended} <= self.buckets.keys()):
             raise SchemaError("open_ended", "expected axes of an op that has launch plans")
         _check_signature(self.signature, axes)
+        if self.stage and not {*self.stage.arrays} <= {array.name for array in self.signature.inputs}:
+            raise SchemaError("stage", "expected the names of arrays that the op takes")
+        if any(len(variant.stage_plans) != (2 if self.stage and self.stage.state else 0) for variant in self.variants):
+            raise SchemaError("variants", "expected two stage plans if the op's stage has a state, and otherwise none")
 
     def kernels(self) -> list[Kernel]:
         """Return the distinct kernels that the op's launch plans use."""
@@ -81,9 +93,9 @@ class OpEntry:
 
     def artifacts(self, variant: Variant) -> Iterator[tuple[Kind, Blob]]:
         """Yield the kind and the blob of each of `variant`'s artifacts."""
-        if variant.plan is not None:
-            for cubin in dict.fromkeys(launch.kernel.cubin for launch in self.plans[variant.plan].launches):
-                yield "cubin", cubin
+        launches = (launch for plan in variant.all_plans for launch in self.plans[plan].launches)
+        for cubin in dict.fromkeys(launch.kernel.cubin for launch in launches):
+            yield "cubin", cubin
         if variant.executable:
             yield "executable", variant.executable
         if variant.export:

@@ -7,16 +7,20 @@ from typing import Any
 
 import jax
 
+from nojit.binding import Shape
 from nojit.errors import ArgumentError, naming_errors
 from nojit.format.blobs import Blob
 from nojit.format.index import OpEntry
 from nojit.format.schema import suggest
+from nojit.format.signature import Array
 from nojit.op import LoadedOp
+from nojit.step import HeldStages
 from nojit.xla import convention, tracing
 from nojit.xla.artifacts import Artifacts
 from nojit.xla.dispatch import Callee, Dispatcher
 from nojit.xla.forks import check_not_forked
 from nojit.xla.jax_private import is_tracing
+from nojit.xla.padding import Fit
 from nojit.xla.placement import place
 from nojit.xla.tensors import call_with_tensors
 from nojit.xla.trees import Nesting, fill, named_leaves
@@ -42,6 +46,8 @@ class XlaOp(LoadedOp):
         )
         self._nested, self._flat = (Dispatcher(callee, Nesting(signature, flat)) for flat in (False, True))
         self._needs_x64 = convention.needs_x64(signature)
+        if entry.stage:
+            self._stages = HeldStages(self, entry.stage, self._hold)
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         return self._call(self._nested, args, kwargs)
@@ -64,6 +70,10 @@ class XlaOp(LoadedOp):
                     raise ArgumentError(f"there is no argument {path!r}; {suggest(path, self.shardings)}")
                 placed[path] = place(path, leaf, self.shardings[path])
         return fill(name, tree, placed)
+
+    def _hold(self, array: Array, given: Any, shape: Shape, padded_shape: Shape) -> Any:
+        """Pad and place an array of a step, so that no layer has to."""
+        return given if is_tracing() else self.place(array.name, Fit(array, shape, padded_shape).pad(given))
 
     def _call(self, dispatcher: Dispatcher, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         check_not_forked()

@@ -95,7 +95,7 @@ def test_any_names_make_a_schema(ops_for, name):
     op, array = ops_for("cpu").load("nsa"), Array(name, "float32", ("rows",))
     arrays = array, Array("lambda", "int32", (), disabled_by="flag"), Array("x", "int32", ())
     op.name, op.signature = name, Signature(arrays, (array,), (Scalar("scale", "float32"),))
-    schema = str(torch_library.custom_op(op)._schema).partition("(")[2]
+    schema = str(getattr(torch.ops.nojit, torch_library.register(op)).default._schema).partition("(")[2]
     assert schema == "Tensor(a0!) Argument0, Tensor? Argument1=None, Tensor? x=None, float? scale=None) -> ()"
 
 
