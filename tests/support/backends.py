@@ -16,10 +16,14 @@ BACKENDS = ["cpu", "interpreter", pytest.param("gpu", marks=pytest.mark.gpu)]
 
 
 class Backend:
-    """`run` gives NumPy results. With `against_jit`, an artifact's must first equal the JIT's, bit for bit."""
+    """`run` gives NumPy results. With `against_jit`, an artifact's must first equal the JIT's, bit for bit.
 
-    def __init__(self, kind, kernel, buckets, *, against_jit=True, **keys):
-        self.kind, self._against_jit = kind, against_jit
+    With `step`, it schedules a step and calls one layer. Otherwise attention is built without those kernels.
+    """
+
+    def __init__(self, kind, kernel, buckets, *, against_jit=True, step=False, **keys):
+        self.kind, self._against_jit, self._step = kind, against_jit, step
+        keys |= {"schedule": step} if "attention" in kernel else {}
         target = {"cpu": "cpu", "interpreter": "cuda:sm80"}.get(kind) or gpu_target()
         with tempfile.TemporaryDirectory() as folder:
             self.spec = write_spec(Path(folder), target, kernel, buckets, **keys)
@@ -38,8 +42,10 @@ class Backend:
             if all(sizes[axis] <= bound for axis, bound in variant.bucket.items())
         )
         if self.kind == "interpreter":
+            if self._step:
+                return parity.step_jit_runner(self.spec, variant, interpreting)(arguments)
             return interpret(self.spec, variant.bucket, arguments)
-        found = parity.artifact_runner(self.spec, self.op)(arguments)
+        found = (parity.step_runner if self._step else parity.artifact_runner)(self.spec, self.op)(arguments)
         if self._against_jit:
             assert [ours.tobytes() for ours in found] == [theirs.tobytes() for theirs in self._jit(position)(arguments)]
         return found
@@ -52,7 +58,11 @@ class Backend:
 
     @functools.cache  # noqa: B019 (backends live as long as the session)
     def _jit(self, position):
-        return parity.jit_runner(self.spec, self._variants[position])
+        return (parity.step_jit_runner if self._step else parity.jit_runner)(self.spec, self._variants[position])
+
+
+def interpreting(spec, variant):
+    return functools.partial(interpret, spec, variant.bucket)
 
 
 def grouped(name, *values):

@@ -1,7 +1,22 @@
 """The parts that the attention ops' signatures share."""
 
-from nojit_aot import Array, Rule, Scalar, Size, Sym, element, expr_of, minimum, symbols
+from typing import Any
+
+from nojit_aot import Array, Rule, Scalar, Size, Stage, Stages, Sym, element, expr_of, minimum, symbols
 from nojit_kernels.attention.params import LARGEST_SCALE, SMALLEST_SCALE, AttentionParams, ReadonlyParams
+from nojit_kernels.attention.triton.capacity import step_shapes
+
+
+def stages(index_arrays: tuple[str, ...], rows: str) -> Stages[Any]:
+    """Declare that `schedule` takes the `index_arrays`. `rows` is the axis that counts the op's queries."""
+
+    def declare(params: AttentionParams) -> Stage | None:
+        shapes = step_shapes(params, *symbols(f"max_{rows} max_seqs max_pages_per_seq"))
+        state = (Array(name, "int32", tuple(map(expr_of, shape))) for name, shape in shapes.items())
+        return Stage(index_arrays, tuple(state)) if params.schedule else None
+
+    host = "nojit_kernels.attention.triton.host"
+    return Stages(declare, f"{host}:schedule_step", f"{host}:attend_layer")
 
 
 def query_rows(name: str, params: AttentionParams, rows: str) -> Array:
@@ -26,9 +41,10 @@ def per_head(name: str, params: AttentionParams, flag: str) -> Array:
     )
 
 
-def scales(params: ReadonlyParams) -> tuple[Scalar, ...]:
-    # A q_scale of 0 leaves the queries as they are.
-    defaults = {"k_scale": params.k_scale, "v_scale": params.v_scale, "q_scale": params.q_scale or 0.0}
+def scales(params: AttentionParams) -> tuple[Scalar, ...]:
+    defaults = {"k_scale": params.k_scale, "v_scale": params.v_scale}
+    if isinstance(params, ReadonlyParams):
+        defaults["q_scale"] = params.q_scale or 0.0  # which leaves the queries as they are
     return tuple(Scalar(name, "float32", value, SMALLEST_SCALE, LARGEST_SCALE) for name, value in defaults.items())
 
 

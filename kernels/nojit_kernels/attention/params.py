@@ -11,6 +11,13 @@ MAX_HEAD_DIM = 256
 MAX_GROUP = 128
 # Outside these, a float32 scale or its reciprocal is not a normal number.
 SMALLEST_SCALE, LARGEST_SCALE = 2.0**-126, 2.0**126
+# What `ragged_paged_attention` calls the other ops' arrays.
+RAGGED_NAMES = {
+    "q": "queries",
+    "context_lens": "kv_lens",
+    "page_indices": "block_tables",
+    "cu_q_lens": "query_start_loc",
+}
 
 
 def _positive(value: float) -> float:
@@ -36,6 +43,15 @@ class AttentionParams:
     sliding_window: Count | None = None
     logits_soft_cap: Scale | None = None
     return_lse: bool = False
+    causal: bool = True
+    batch_invariant: bool = False
+    # Whether to build `schedule` and a step's layers, besides the single call.
+    schedule: bool = True
+    kv_dtype: Annotated[str, dtype_among("float8_e4m3fn", "float8_e5m2", "bfloat16", "float16", "float32")] | None = (
+        None
+    )
+    k_scale: Scale = 1.0
+    v_scale: Scale = 1.0
 
     def __post_init__(self) -> None:
         if self.q_heads % self.kv_heads or self.group > MAX_GROUP:
@@ -45,6 +61,12 @@ class AttentionParams:
             )
         if self.head_dim % 8 or self.head_dim > MAX_HEAD_DIM:
             raise SchemaError("head_dim", f"expected a multiple of 8 up to {MAX_HEAD_DIM}, found {self.head_dim}")
+        if self.cache_dtype != self.dtype and not self.cache_dtype.startswith("float8"):
+            raise SchemaError(
+                "kv_dtype", f"expected float8_e4m3fn, float8_e5m2 or the dtype, {self.dtype}; found {self.kv_dtype}"
+            )
+        if self.sliding_window and not self.causal:
+            raise SchemaError("sliding_window", "a window needs a causal mask; remove it, or `causal = false`")
 
     @property
     def group(self) -> int:
@@ -53,7 +75,7 @@ class AttentionParams:
 
     @property
     def cache_dtype(self) -> str:
-        return self.dtype
+        return self.kv_dtype or self.dtype
 
     def shard(self, count: int) -> Self:
         """Return the params of one of `count` shards. Heads are independent, so shards exchange nothing."""
@@ -67,11 +89,6 @@ class ReadonlyParams(AttentionParams):
     """The keys of both ragged ops."""
 
     attention_sink: bool = False
-    kv_dtype: Annotated[str, dtype_among("float8_e4m3fn", "float8_e5m2", "bfloat16", "float16", "float32")] | None = (
-        None
-    )
-    k_scale: Scale = 1.0
-    v_scale: Scale = 1.0
     q_scale: Scale | None = None
     # Tuning overrides for TPU.
     num_kv_pages_per_block: Count | None = None
@@ -81,18 +98,10 @@ class ReadonlyParams(AttentionParams):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        if self.cache_dtype != self.dtype and not self.cache_dtype.startswith("float8"):
-            raise SchemaError(
-                "kv_dtype", f"expected float8_e4m3fn, float8_e5m2 or the dtype, {self.dtype}; found {self.kv_dtype}"
-            )
         if self.head_dim * ITEMSIZES[self.new_kv_dtype] % 16:
             raise SchemaError(
                 "head_dim", f"expected a multiple of 16 for keys in {self.kv_dtype}, found {self.head_dim}"
             )
-
-    @property
-    def cache_dtype(self) -> str:
-        return self.kv_dtype or self.dtype
 
     @property
     def new_kv_dtype(self) -> str:
@@ -129,4 +138,4 @@ class PagedParams(AttentionParams):
     @property
     def key_pack(self) -> int:
         """The channels of a key that are adjacent in memory: vLLM's `x`."""
-        return self.x or 16 // ITEMSIZES[self.dtype]
+        return self.x or 16 // ITEMSIZES[self.cache_dtype]

@@ -4,7 +4,7 @@ from nojit_aot import Array, Op, Rule, Signature, element, symbols
 from nojit_kernels.attention import accuracy, arrays, reference
 from nojit_kernels.attention.pallas import fits_tpu
 from nojit_kernels.attention.params import RaggedParams
-from nojit_kernels.attention.testing.batches import ragged_example
+from nojit_kernels.attention.testing.batches import example
 from nojit_kernels.attention.triton import TUNER
 
 
@@ -44,10 +44,11 @@ OP = Op(
     signature=signature,
     shard=RaggedParams.shard,
     reference=reference.ragged_paged_attention,
-    example=ragged_example,
+    example=example,
     compare=accuracy.compare,
-    cuda="nojit_kernels.attention.triton.host:ragged_paged_attention",
+    cuda="nojit_kernels.attention.triton.host:attend_once",
     xla="nojit_kernels.attention.pallas.ragged:ragged_paged_attention",
     check=fits_tpu("nojit_kernels.attention.pallas.ragged:tiling_for"),
     tuner=TUNER,
+    stages=arrays.stages(("kv_lens", "block_tables", "query_start_loc", "distribution"), rows="tokens"),
 )

@@ -4,7 +4,7 @@ from nojit_aot import Array, Op, Rule, Signature, element, symbols
 from nojit_kernels.attention import accuracy, arrays, reference
 from nojit_kernels.attention.pallas import fits_tpu
 from nojit_kernels.attention.params import ReadonlyParams
-from nojit_kernels.attention.testing.batches import readonly_example
+from nojit_kernels.attention.testing.batches import example
 from nojit_kernels.attention.triton import TUNER
 
 
@@ -39,10 +39,11 @@ OP = Op(
     signature=signature,
     shard=ReadonlyParams.shard,
     reference=reference.ragged_paged_attention_readonly,
-    example=readonly_example,
+    example=example,
     compare=accuracy.compare,
-    cuda="nojit_kernels.attention.triton.host:ragged_paged_attention_readonly",
+    cuda="nojit_kernels.attention.triton.host:attend_once",
     xla="nojit_kernels.attention.pallas.readonly:ragged_paged_attention_readonly",
     check=fits_tpu("nojit_kernels.attention.pallas.readonly:tiling_for"),
     tuner=TUNER,
+    stages=arrays.stages(("kv_lens", "page_indices", "cu_q_lens", "num_seqs"), rows="tokens"),
 )

@@ -41,7 +41,7 @@ def attend(
     """
     queries, keys, values = (array.astype(np.float64) for array in (queries, keys, values))
     distance = np.arange(len(keys) - len(queries), len(keys))[:, None] - np.arange(len(keys))
-    visible = (distance >= 0) & (distance < (params.sliding_window or np.inf))
+    visible = ((distance >= 0) | (not params.causal)) & (distance < (params.sliding_window or np.inf))
     out, lse = np.zeros(queries.shape), np.zeros(queries.shape[:2])
     for head in range(params.q_heads):
         scores = queries[:, head] @ keys[:, head // params.group].T * scale
@@ -155,13 +155,14 @@ def paged_attention(
     block_tables: Array,
     context_lens: Array,
     alibi_slopes: Array | None,
+    **scales: Any,
 ) -> tuple[Array, ...]:
     def read(pages: Array, slots: Array) -> tuple[Array, Array]:
         values = v_cache[pages, :, :, slots]
         return k_cache[pages, :, :, slots].reshape(values.shape), values
 
     batch = sequences(params, len(q), np.arange(len(q) + 1), context_lens, block_tables)
-    return attend_batch(params, q, batch, read, slopes=alibi_slopes)
+    return attend_batch(params, q, batch, read, slopes=alibi_slopes, **scales)
 
 
 def _reader(k_pages: Array, v_pages: Array) -> Reader:

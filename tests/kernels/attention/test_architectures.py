@@ -41,6 +41,24 @@ def test_two_programs_share_a_multiprocessor_exactly_where_they_fit(tmp_path, ar
 
 
 @pytest.mark.parametrize(
+    ("arch", "kernel", "keys"),
+    [
+        ("sm80", "ragged_paged_attention_readonly", {"batch_invariant": True}),
+        ("sm86", "paged_attention", {"dtype": "float32", "head_dim": 256}),
+        ("sm90", "paged_attention", {"kv_dtype": "float8_e4m3fn"}),
+        ("sm90", "ragged_paged_attention_readonly", {"batch_invariant": True, "head_dim": 256}),
+    ],
+    ids=str,
+)
+def test_a_steps_programs_fit_a_multiprocessor(tmp_path, arch, kernel, keys):
+    bucket = {axis: bound for axis, bound in BUCKET.items() if axis != "tokens" or kernel != "paged_attention"}
+    _, layer = write_spec(tmp_path, f"cuda:{arch}", kernel, bucket, **LLAMA | keys).parts()
+    attend, _ = trace(layer, bucket).launches
+    fit = SHARED_KIB[arch] * 1024 // (attend.kernel.compile().metadata.shared + 1024)
+    assert evaluate(attend.grid[0], {MULTIPROCESSORS: 1}) == min(fit, 2)
+
+
+@pytest.mark.parametrize(
     ("capability", "chip"),
     [
         *((arch.capability, chip) for chip, arch in CUDA_ARCHS.items()),

@@ -14,7 +14,8 @@ from nojit.format.index import Index
 from nojit.tensors import to_numpy, to_torch
 from nojit_aot.bundles import inspect as report
 from nojit_aot.verify import parity
-from nojit_kernels.attention.testing.batches import ragged_batch, ragged_example
+from nojit_kernels.attention.testing.batches import example as random_batch
+from nojit_kernels.attention.testing.batches import ragged_batch
 from support.bundles import OP_NAME, build_bundle, gpu_target, write_spec
 
 pytestmark = [pytest.mark.gpu, pytest.mark.xdist_group("on-gpu")]
@@ -43,7 +44,7 @@ def on_device(arguments):
 
 
 def example(spec, seed):
-    return ragged_example(spec.params, SIZES | {"num_pages": 640}, np.random.default_rng(seed))
+    return random_batch(spec.params, SIZES | {"num_pages": 640}, np.random.default_rng(seed))
 
 
 def assert_right(spec, arguments, results):

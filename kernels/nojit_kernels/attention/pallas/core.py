@@ -162,7 +162,8 @@ class _TileLoop:
     def schedule(self) -> Schedule:
         window = self.params.sliding_window
         window = window and min(window, MAX_KV_LEN)
-        return Schedule(self.arrays.batch, self.tile, window, self.core, self.cache.dma_tokens)
+        alignment = self.tile.keys if self.params.batch_invariant else self.cache.dma_tokens
+        return Schedule(self.arrays.batch, self.tile, window, self.core, alignment, self.params.causal)
 
     def attend_blocks(self) -> None:
         """Attend to each KV tile while prefetching the next, also across blocks and sequences."""
@@ -226,7 +227,7 @@ class _TileLoop:
         key = lax.broadcasted_iota(jnp.int32, shape, 1)
         query = lax.rem(lax.broadcasted_iota(jnp.int32, shape, 0), self.tile.query_rows)
         query += part.position - kv_range.start
-        visible = key <= jnp.minimum(query, kv_range.tokens - 1)
+        visible = key <= jnp.minimum(query, kv_range.tokens - 1) if params.causal else key < kv_range.tokens
         if window:
             visible &= key > query - window
         visible_keys = VisibleKeys(self.schedule.first_visible(kv_range), kv_range.tokens) if masked else None

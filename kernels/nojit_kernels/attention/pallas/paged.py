@@ -47,6 +47,8 @@ def attend_paged(
     block_tables: jax.Array,
     context_lens: jax.Array,
     alibi_slopes: jax.Array | None,
+    k_scale: jax.Array | float = 1.0,
+    v_scale: jax.Array | float = 1.0,
 ) -> tuple[jax.Array, ...]:
     """Run `paged_attention` on `machine` with `tiling`."""
     seqs, lengths, tables = len(q), context_lens.astype(jnp.int32), block_tables.astype(jnp.int32)
@@ -63,7 +65,7 @@ def attend_paged(
     elif cache.key_pack != params.key_pack:
         batch, pages = gather_table_pages(batch, pages)
         pages[0] = _repack(pages[0], cache.key_pack)
-    scalars = Scalars(jnp.array([params.softmax_scale, 1, 0], jnp.float32), slopes=alibi_slopes)
+    scalars = Scalars(jnp.array([params.softmax_scale * k_scale, v_scale, 0], jnp.float32), slopes=alibi_slopes)
     return attend(machine, params, tiling, cache, batch=batch, scalars=scalars, queries=q, pages=pages)
 
 

@@ -113,7 +113,8 @@ class Schedule:
     window: int | None
     core: Core
     # Tiles start at multiples of this.
-    dma_tokens: int
+    tile_alignment: int
+    causal: bool
 
     def first(self) -> Block:
         return self._block_from(0, self.batch.starts[0])
@@ -145,7 +146,7 @@ class Schedule:
         size = self.tile.queries
         if self.tile.parts == 1:
             return visit(0, carry)
-        first = 0 if seeing is None else lax.div(jnp.maximum(seeing.start - block.position, 0), size)
+        first = 0 if seeing is None or not self.causal else lax.div(jnp.maximum(seeing.start - block.position, 0), size)
         result: T = lax.fori_loop(first, lax.div(block.queries + size - 1, size), visit, carry)
         return result
 
@@ -163,11 +164,13 @@ class Schedule:
 
     def first_visible(self, kv_range: KvRange) -> jax.Array | None:
         """Return how many leading keys of `kv_range` are outside every window, or None if that cannot happen."""
-        return self._window_start(kv_range.seq) - kv_range.start if self.window and self.dma_tokens > 1 else None
+        return self._window_start(kv_range.seq) - kv_range.start if self.window and self.tile_alignment > 1 else None
 
     def sees_all(self, block: Block, kv_range: KvRange) -> jax.Array:
         """Say whether `kv_range` fills a tile and every query of `block` sees all of it, so that no mask is needed."""
-        seen = (kv_range.tokens == self.tile.key_rows) & (kv_range.start + kv_range.tokens - 1 <= block.position)
+        seen = kv_range.tokens == self.tile.key_rows
+        if self.causal:
+            seen &= kv_range.start + kv_range.tokens - 1 <= block.position
         return seen & (kv_range.start > block.position + block.queries - 1 - self.window) if self.window else seen
 
     def _window_start(self, seq: Int) -> jax.Array:
@@ -208,8 +211,9 @@ class Schedule:
         if self.window:
             # All blocks of a sequence share tile boundaries, counted from the first key that any query sees.
             origin, seen = jnp.where(ended, 0, self._window_start(seq)), jnp.maximum(position - self.window + 1, 0)
-            if self.dma_tokens > 1:
-                origin -= lax.rem(origin, self.dma_tokens)
+            if self.tile_alignment > 1:
+                origin -= lax.rem(origin, self.tile_alignment)
             kv_start = seen - lax.rem(seen - origin, keys)
-        tiles = jnp.maximum(lax.div(position + queries - kv_start + keys - 1, keys), 1)
+        kv_end = position + queries if self.causal else kv_len
+        tiles = jnp.maximum(lax.div(kv_end - kv_start + keys - 1, keys), 1)
         return Block(seq, row, queries, position, kv_start, kv_len, tiles, kept=none, slot=none)

@@ -25,6 +25,7 @@ _MAX_SLOTS = 64
 _HELD_SHARE = 1 / 8
 _UNBOUNDED = 2**31 - 1
 _CPU_TILE_ROWS, _CPU_TILE_KEYS = 256, 256
+_INVARIANT_TILE_KEYS = 256
 
 
 def round_up(size: int, multiple: int) -> int:
@@ -119,6 +120,8 @@ def choose_tiling(
     Raises `SchemaError` if the bucket does not fit the chip.
     """
     if target.platform == "cpu":
+        if params.batch_invariant:
+            return Tiling((_invariant_tile(dma_tokens),))
         queries = round_up(_CPU_TILE_ROWS // params.group, SUBLANES)
         preferred = [Tile(1, _CPU_TILE_KEYS, 1, 1), Tile(queries, _CPU_TILE_KEYS, 2, _UNBOUNDED)]
         return Tiling(_clip(params, sizes, preferred, dma_tokens))
@@ -131,6 +134,12 @@ def choose_tiling(
         raise SchemaError("vmem_limit_bytes", f"expected at most the chip's {chip.vmem_capacity_bytes}, found {limit}")
     # Spills count against the compiler's limit, so tiles may use all of it only if the manifest sets it.
     budget = int(limit * _VMEM_SHARE)
+    if params.batch_invariant:
+        return Tiling(
+            (_shrink_to_fit(params, _invariant_tile(dma_tokens), token_bytes, dma_tokens, budget),),
+            limit,
+            chip.num_cores,
+        )
     tiles = [
         _divide_chunk(
             _shrink_to_fit(params, tile, token_bytes, dma_tokens, overrides.vmem_limit_bytes or budget), overrides
@@ -146,6 +155,11 @@ def choose_tiling(
     *shorter, prefill = tiles
     last = spare_vmem.by_context(prefill) if one_core else [spare_vmem.with_ring(prefill)]
     return Tiling((*map(spare_vmem.with_ring, shorter), *last), limit, chip.num_cores, held)
+
+
+def _invariant_tile(dma_tokens: int) -> Tile:
+    """Return one tile for every sequence and bucket, since a matmul's shape may decide the order of its sums."""
+    return Tile(_FEW_QUERIES, round_up(_INVARIANT_TILE_KEYS, dma_tokens), 1, _UNBOUNDED)
 
 
 @dataclass(frozen=True)

@@ -9,9 +9,11 @@ import numpy as np
 
 from nojit_kernels.attention.params import AttentionParams, PagedParams, RaggedParams, ReadonlyParams
 from nojit_kernels.attention.reference import first_visible
+from nojit_kernels.attention.testing.prefixes import Prefixes, number_pages
 
 # These keep the reference fast. Only an example's first sequence, if it has few queries, has a longer context.
 _MAX_PREFILL, _USUAL_CONTEXT, _FEW_QUERIES = 1024, 300, 8
+_SHARING_SEQS, _MAX_SHARED = 4, 2048
 _DEFAULT_PAGES = 4096
 _JUNK = 2**31 - 1
 
@@ -25,6 +27,7 @@ class _BatchBuilder:
     kv_lens: Sequence[int]
     rng: np.random.Generator
     sizes: Mapping[str, int]
+    prefixes: Prefixes
 
     @staticmethod
     def of(
@@ -33,12 +36,12 @@ class _BatchBuilder:
         kv_lens: Sequence[int],
         rng: np.random.Generator,
         sizes: Mapping[str, int] | None,
+        prefixes: Prefixes,
     ) -> "_BatchBuilder":
-        page_counts = [math.ceil(kv_len / params.page_size) for kv_len in kv_lens]
-        needed = {"tokens": sum(q_lens), "seqs": len(q_lens), "pages_per_seq": max(page_counts, default=0)}
-        return _BatchBuilder(
-            params, q_lens, kv_lens, rng, {**needed, "num_pages": sum(page_counts) + 1, **(sizes or {})}
-        )
+        numbers = number_pages(kv_lens, prefixes, params.page_size)
+        needed = {"tokens": sum(q_lens), "seqs": len(q_lens), "pages_per_seq": max(map(len, numbers), default=0)}
+        needed["num_pages"] = max((int(row.max(initial=-1)) for row in numbers), default=-1) + 2
+        return _BatchBuilder(params, q_lens, kv_lens, rng, {**needed, **(sizes or {})}, prefixes)
 
     def normal(self, shape: tuple[int, ...], dtype: str) -> Any:
         return self.rng.standard_normal(shape, np.float32).astype(dtype)
@@ -53,10 +56,12 @@ class _BatchBuilder:
         params, sizes, rng = self.params, self.sizes, self.rng
         cache = np.full((sizes["num_pages"], params.page_size, *slot_shape), np.nan, params.cache_dtype)
         tables = rng.choice(np.array([-1, _JUNK], np.int32), (sizes["seqs"], sizes["pages_per_seq"]))
-        page_counts = [math.ceil(kv_len / params.page_size) for kv_len in self.kv_lens]
-        free_pages = np.split(rng.permutation(sizes["num_pages"]), np.cumsum(page_counts, dtype=int))
-        for seq, (q_len, kv_len, pages) in enumerate(zip(self.q_lens, self.kv_lens, free_pages, strict=False)):
-            tables[seq, : len(pages)] = pages
+        page_ids, numbers = (
+            rng.permutation(sizes["num_pages"]),
+            number_pages(self.kv_lens, self.prefixes, params.page_size),
+        )
+        for seq, (q_len, kv_len, own) in enumerate(zip(self.q_lens, self.kv_lens, numbers, strict=False)):
+            tables[seq, : len(own)] = pages = page_ids[own]
             past = np.arange(first_visible(params, kv_len - q_len), kv_len if written else kv_len - q_len)
             history = self.normal((len(past), *slot_shape), params.cache_dtype)
             history[..., params.head_dim :] = 0
@@ -83,12 +88,14 @@ def ragged_batch(
     kv_lens: Sequence[int],
     rng: np.random.Generator,
     sizes: Mapping[str, int] | None = None,
+    prefixes: Prefixes = (),
 ) -> dict[str, Any]:
     """Return arguments of `ragged_paged_attention` for sequences with these `q_lens` and `kv_lens`.
 
-    `sizes` pads the batch to more `tokens`, `seqs`, `pages_per_seq` or `num_pages` than it needs.
+    `sizes` pads the batch to more `tokens`, `seqs`, `pages_per_seq` or `num_pages` than it needs. `prefixes` says
+    which sequences share pages.
     """
-    batch, live = _BatchBuilder.of(params, q_lens, kv_lens, rng, sizes), len(q_lens)
+    batch, live = _BatchBuilder.of(params, q_lens, kv_lens, rng, sizes, prefixes), len(q_lens)
     kv_cache, block_tables = batch.cache(params.slot_shape, written=False)
     decodes = next((seq for seq, q_len in enumerate(q_lens) if q_len != 1), live)
     return {
@@ -110,9 +117,10 @@ def readonly_batch(
     kv_lens: Sequence[int],
     rng: np.random.Generator,
     sizes: Mapping[str, int] | None = None,
+    prefixes: Prefixes = (),
 ) -> dict[str, Any]:
     """Return arguments of `ragged_paged_attention_readonly`, as `ragged_batch` does."""
-    batch = _BatchBuilder.of(params, q_lens, kv_lens, rng, sizes)
+    batch = _BatchBuilder.of(params, q_lens, kv_lens, rng, sizes, prefixes)
     cache, page_indices = batch.cache((2, params.kv_heads, params.head_dim), written=True)
     return {
         "q": batch.rows(params.q_heads, params.dtype),
@@ -127,11 +135,15 @@ def readonly_batch(
 
 
 def paged_batch(
-    params: PagedParams, kv_lens: Sequence[int], rng: np.random.Generator, sizes: Mapping[str, int] | None = None
+    params: PagedParams,
+    kv_lens: Sequence[int],
+    rng: np.random.Generator,
+    sizes: Mapping[str, int] | None = None,
+    prefixes: Prefixes = (),
 ) -> dict[str, Any]:
     """Return arguments of `paged_attention`, as `ragged_batch` does. Padding sequences have length 0."""
     rows = (sizes or {}).get("seqs", len(kv_lens))
-    batch = _BatchBuilder.of(params, [1] * len(kv_lens), kv_lens, rng, {**(sizes or {}), "tokens": rows})
+    batch = _BatchBuilder.of(params, [1] * len(kv_lens), kv_lens, rng, {**(sizes or {}), "tokens": rows}, prefixes)
     cache, block_tables = batch.cache((2, params.kv_heads, params.head_dim), written=True)
     packed = cache.reshape(*cache.shape[:-1], params.head_dim // params.key_pack, params.key_pack)
     arguments = {
@@ -152,27 +164,27 @@ def batch_for(
     kv_lens: Sequence[int],
     rng: np.random.Generator,
     sizes: Mapping[str, int] | None = None,
+    prefixes: Prefixes = (),
 ) -> dict[str, Any]:
     """Return arguments of whichever op takes these `params`. `paged_attention` ignores `q_lens`."""
     if isinstance(params, PagedParams):
-        return paged_batch(params, kv_lens, rng, sizes)
+        return paged_batch(params, kv_lens, rng, sizes, prefixes)
     if isinstance(params, RaggedParams):
-        return ragged_batch(params, q_lens, kv_lens, rng, sizes)
+        return ragged_batch(params, q_lens, kv_lens, rng, sizes, prefixes)
     assert isinstance(params, ReadonlyParams)
-    return readonly_batch(params, q_lens, kv_lens, rng, sizes)
+    return readonly_batch(params, q_lens, kv_lens, rng, sizes, prefixes)
 
 
-def ragged_example(params: RaggedParams, sizes: Mapping[str, int], rng: np.random.Generator) -> dict[str, Any]:
-    return ragged_batch(params, *_random_lengths(params, sizes, rng), rng, sizes)
-
-
-def readonly_example(params: ReadonlyParams, sizes: Mapping[str, int], rng: np.random.Generator) -> dict[str, Any]:
-    return readonly_batch(params, *_random_lengths(params, sizes, rng), rng, sizes)
-
-
-def paged_example(params: PagedParams, sizes: Mapping[str, int], rng: np.random.Generator) -> dict[str, Any]:
-    _, kv_lens = _random_lengths(params, {**sizes, "tokens": sizes["seqs"]}, rng)
-    return paged_batch(params, kv_lens, rng, sizes)
+def example(params: AttentionParams, sizes: Mapping[str, int], rng: np.random.Generator) -> dict[str, Any]:
+    """Return a random batch of these `sizes`. Often some of its sequences share the first one's pages."""
+    q_lens, kv_lens = _random_lengths(params, {"tokens": sizes["seqs"], **sizes}, rng)
+    q_lens, prefixes = q_lens if "tokens" in sizes else [1] * len(q_lens), list[list[tuple[int, int]]]()
+    if len(q_lens) > 1 and rng.random() < 0.5:
+        room = sizes["pages_per_seq"] * params.page_size - max(kv_lens[1:_SHARING_SEQS])
+        shared = min(kv_lens[0] - q_lens[0], room, _MAX_SHARED) // params.page_size * params.page_size
+        prefixes = [[(0, shared)]] * min(len(q_lens), _SHARING_SEQS)
+        kv_lens[1:_SHARING_SEQS] = [kv_len + shared for kv_len in kv_lens[1:_SHARING_SEQS]]
+    return batch_for(params, q_lens, kv_lens, rng, sizes, prefixes)
 
 
 def _random_lengths(

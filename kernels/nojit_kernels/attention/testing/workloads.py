@@ -5,22 +5,17 @@ import math
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 
 from nojit_aot import Arguments, Signature, input_sets
-from nojit_kernels.attention.params import AttentionParams
-from nojit_kernels.attention.triton.schedule import bucket_tokens
+from nojit_kernels.attention.params import RAGGED_NAMES, AttentionParams
+from nojit_kernels.attention.testing.prefixes import Prefixes, number_pages
+from nojit_kernels.attention.triton.tiling import bucket_tokens
 
 # A server pads small batches to a size for which it has captured a graph.
 GRAPH_TOKEN_STEP, LARGEST_GRAPH = 8, 512
 CACHE_BYTES = 2 << 30
-# What `ragged_paged_attention` calls the other ops' arrays.
-RAGGED_NAMES = {
-    "q": "queries",
-    "context_lens": "kv_lens",
-    "page_indices": "block_tables",
-    "cu_q_lens": "query_start_loc",
-}
 
 
 class Workload(NamedTuple):
@@ -53,7 +48,7 @@ class PagedCache:
         if "kv_cache" in self.arrays:
             self.arrays["kv_cache"][..., params.head_dim :] = 0
 
-    def argument_sets(self, workload: Workload, bucket: Mapping[str, int]) -> list[Arguments]:
+    def argument_sets(self, workload: Workload, bucket: Mapping[str, int], prefixes: Prefixes = ()) -> list[Arguments]:
         """Return enough copies of `workload`, on separate pages, to defeat the L2 cache. Tables fill `bucket`."""
         (q_lens, kv_lens), page_size = workload, self._params.page_size
         live, tokens, most_tokens = len(q_lens), sum(q_lens), bucket_tokens(bucket)
@@ -62,7 +57,9 @@ class PagedCache:
         seqs = bucket["seqs"] if "tokens" in bucket else tokens
         lengths = self._padded(kv_lens, seqs)
         in_use = torch.arange(bucket["pages_per_seq"], device=self._device) * page_size < lengths[:, None]
-        read_bytes = workload.keys_read(self._params.sliding_window) * self._page_bytes / page_size
+        numbers = torch.from_numpy(np.concatenate(number_pages(kv_lens, prefixes, page_size))).to(self._device)
+        pages = int(numbers.max()) + 1
+        read_bytes = min(workload.keys_read(self._params.sliding_window) / page_size, pages) * self._page_bytes
         leading = next((seq for seq, q_len in enumerate(q_lens) if q_len > 1), live)
         shared = self.arrays | {
             "kv_lens": lengths,
@@ -74,8 +71,8 @@ class PagedCache:
             "alibi_slopes": torch.zeros(self._params.q_heads, device=self._device),
         }
         tables = (
-            torch.zeros_like(in_use, dtype=torch.int32).masked_scatter_(in_use, own)
-            for own in self._page_ids(input_sets(read_bytes), int(in_use.sum()))
+            torch.zeros_like(in_use, dtype=torch.int32).masked_scatter_(in_use, own[numbers])
+            for own in self._page_ids(input_sets(read_bytes), pages)
         )
         return [self._complete(shared | {"block_tables": table}, tokens) for table in tables]
 

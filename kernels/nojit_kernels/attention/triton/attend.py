@@ -1,4 +1,4 @@
-"""The entry of the second launch. It says where things are, and the architecture's own loop does the rest."""
+"""The entry of the attention kernel. It gathers the arguments, and the architecture's own loop does the rest."""
 
 import triton
 import triton.language as tl
@@ -11,23 +11,22 @@ from nojit_kernels.common.triton.launch import aligned_stride
 
 @triton.jit
 def _elements(stride: tl.tensor, config: tl.constexpr) -> tl.tensor:
-    """A stride that is not a constant counts 16 bytes, which tells the compiler that rows are aligned."""
-    unit: tl.constexpr = 1 if config.lanes or config.key_pack else config.cache_vector
-    return tl.cast(stride, tl.int64) * unit
+    return tl.cast(stride, tl.int64) * config.layout.stride_unit
 
 
 def attend(
-    query_start: tl.tensor,
-    keys: tl.tensor,
+    query_start: tl.tensor,  # [tokens, q_heads, head_dim]
+    keys: tl.tensor,  # these two are as in `CacheArguments`
     vals: tl.tensor,
-    tables: tl.tensor,
-    sink: tl.tensor,
-    slopes: tl.tensor,
-    out: tl.tensor,
-    lse: tl.tensor,
-    work: tl.tensor,
+    tables: tl.tensor,  # [seqs, pages_per_seq]
+    sink: tl.tensor,  # [q_heads]
+    slopes: tl.tensor,  # [q_heads]
+    out: tl.tensor,  # [tokens, q_heads, head_dim]
+    lse: tl.tensor,  # [tokens, q_heads]
+    work: tl.tensor,  # [1 + records, RECORD]
+    tokens: tl.tensor,  # a step's [max_tokens, TOKEN_RECORD]
     partials: Partials,
-    key_page: tl.tensor,
+    key_page: tl.tensor,  # these six are `CacheArguments.strides`
     key_slot: tl.tensor,
     key_head: tl.tensor,
     value_page: tl.tensor,
@@ -45,7 +44,7 @@ def attend(
     config: tl.constexpr,
 ) -> None:
     score_scale = config.softmax_scale * k_scale * tl.where(q_scale > 0, q_scale, 1.0)
-    queries = Queries(query_start, aligned_stride(query_stride, query_start), q_scale, score_scale, slopes)
+    queries = Queries(query_start, aligned_stride(query_stride, query_start), q_scale, score_scale, slopes, tokens)
     key_pages = Pages(keys, _elements(key_page, config), _elements(key_slot, config), _elements(key_head, config))
     value_pages = Pages(
         vals + value_offset, _elements(value_page, config), _elements(value_slot, config), _elements(value_head, config)

@@ -1,4 +1,4 @@
-"""To and from the cache's dtype. An fp8 cache is passed as bytes, since sm80 has no e4m3 type."""
+"""Convert to and from the cache's dtype. An fp8 cache is passed as bytes, since sm80 has no e4m3 type."""
 
 import triton
 import triton.language as tl
@@ -6,7 +6,7 @@ import triton.language as tl
 
 @triton.jit
 def _round_to_fp8(value: tl.tensor, fraction_bits: tl.constexpr, bias: tl.constexpr, nan: tl.constexpr) -> tl.tensor:
-    """To the nearest, ties to even. `value` is float32 and within range."""
+    """Round to the nearest, ties to even. `value` is float32 and within range."""
     dropped: tl.constexpr = 23 - fraction_bits
     bits = value.to(tl.int32, bitcast=True)
     size = bits & 0x7FFFFFFF
@@ -51,7 +51,7 @@ def quantize(value: tl.tensor, scale: tl.tensor, config: tl.constexpr) -> tl.ten
 
 @triton.jit
 def dequantize(stored: tl.tensor, dtype: tl.constexpr, config: tl.constexpr) -> tl.tensor:
-    """What the cache holds, as `dtype`. This is exact."""
+    """Convert what the cache holds to `dtype`. This is exact."""
     if config.cache_dtype == "float8_e5m2":
         value = (stored.to(tl.uint16) << 8).to(tl.float16, bitcast=True)
     elif config.cache_dtype != "float8_e4m3fn":

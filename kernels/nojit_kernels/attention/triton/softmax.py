@@ -14,7 +14,7 @@ _LIMIT_SCALE = tl.constexpr(2.0**26)
 
 @triton.jit
 def _down_rows(scale: tl.tensor) -> tl.tensor:
-    """A scale is one number, or one for each row."""
+    """Broadcast a scale, which is one number or one for each row, over a tile."""
     if len(tl.cast(scale, tl.float32).shape) == 1:
         scale = scale[:, None]
     return scale
@@ -22,7 +22,7 @@ def _down_rows(scale: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def _tanh(products: tl.tensor, scale: tl.tensor, config: tl.constexpr) -> tl.tensor:
-    """Of `products * scale`. The hardware's own has 11 good bits: more than bfloat16 has, and too few for float16."""
+    """Return tanh(products * scale). The hardware's has 11 good bits: enough for bfloat16, but not for float16."""
     x, denominator = products * scale, tl.exp2(products * (scale * (2.0 * LOG2_E))) + 1.0
     if config.dtype == "bfloat16":
         value = tl.inline_asm_elementwise("tanh.approx.f32 $0, $1;", "=f,f", [x], tl.float32, is_pure=True, pack=1)
@@ -125,10 +125,29 @@ def rescale(peak: tl.tensor, new_peak: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def fold(
+    sums: tl.tensor,  # [rows, dims]
+    peak: tl.tensor,  # [rows]
+    total: tl.tensor,  # [rows]
+    more_sums: tl.tensor,
+    more_peak: tl.tensor,
+    more_total: tl.tensor,
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """Add one partial result to another. If either has seen no key, the other comes back with the same bits."""
+    new_peak = tl.maximum(peak, more_peak)
+    decay, weight = rescale(peak, new_peak), rescale(more_peak, new_peak)
+    return (
+        tl.fma(more_sums, weight[:, None], sums * decay[:, None]),
+        new_peak,
+        tl.fma(more_total, weight, total * decay),
+    )
+
+
+@triton.jit
 def close_softmax(
     peak: tl.tensor, total: tl.tensor, sink: tl.tensor, head: tl.tensor, valid: tl.tensor
 ) -> tuple[tl.tensor, tl.tensor]:
-    """For rows that have seen all their keys: the factor for their sums, and the log of their denominator.
+    """For rows that have seen all their keys, return the factor for their sums and the log of their denominator.
 
     The sink joins here, so that it is counted once however the keys were split.
     """

@@ -1,4 +1,4 @@
-"""Where a piece's rows and keys are in memory. These steps take their index ranges, so Gluon can call them too."""
+"""Where a split's rows and keys are in memory. These steps take their index ranges, so Gluon can call them too."""
 
 from typing import NamedTuple
 
@@ -6,8 +6,8 @@ import triton
 import triton.language as tl
 
 from nojit_kernels.attention.triton.quantize import dequantize, quantize
-from nojit_kernels.attention.triton.queues import Piece
 from nojit_kernels.attention.triton.softmax import close_softmax
+from nojit_kernels.attention.triton.work import SHARED, SORTED_TOKEN, TOKEN_RECORD, Split
 
 
 class Queries(NamedTuple):
@@ -17,6 +17,8 @@ class Queries(NamedTuple):
     # All that multiplies q·k.
     score_scale: tl.tensor
     slopes: tl.tensor
+    # A step's [max_tokens, TOKEN_RECORD], for the tokens of shared splits.
+    tokens: tl.tensor
 
 
 class Pages(NamedTuple):
@@ -45,7 +47,7 @@ class Results(NamedTuple):
 
 
 class Rows(NamedTuple):
-    """A tile's rows: each is a token, counted from the piece's first, and a query head."""
+    """A tile's rows: each is a token, counted from the split's first, and a query head."""
 
     offset: tl.tensor
     head: tl.tensor
@@ -53,23 +55,45 @@ class Rows(NamedTuple):
 
 
 @triton.jit
-def name_rows(row: tl.tensor, piece: Piece, kv_head: tl.tensor, config: tl.constexpr) -> Rows:
+def name_rows(row: tl.tensor, split: Split, kv_head: tl.tensor, config: tl.constexpr) -> Rows:
     offset = row // config.group
-    return Rows(offset, kv_head * config.group + row % config.group, offset < piece.token_count)
+    return Rows(offset, kv_head * config.group + row % config.group, offset < split.token_count)
 
 
 @triton.jit
 def locate_rows(
     start: tl.tensor, stride: tl.tensor, first: tl.tensor, rows: Rows, dim: tl.tensor, config: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor]:
-    """The pointers and the mask of a tile in an array [tokens, q_heads, head_dim], from its row `first`."""
+    """Return the pointers and the mask of a tile in an array [tokens, q_heads, head_dim], from its row `first`."""
     row = start + ((first + rows.offset) * stride + rows.head * config.head_dim)
     return row[:, None] + dim[None, :], rows.valid[:, None] & (dim < config.head_dim)[None, :]
 
 
 @triton.jit
+def locate_queries(
+    queries: Queries, split: Split, rows: Rows, dim: tl.tensor, config: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor]:
+    """Return the pointers and the mask of a split's queries. A shared split's come from many sequences."""
+    token = split.first_token + rows.offset
+    if config.step:
+        is_shared = split.kind == SHARED
+        entry = queries.tokens + token * TOKEN_RECORD + SORTED_TOKEN
+        token = tl.where(is_shared, tl.load(entry, rows.valid & is_shared, other=0), token)
+    return locate_rows(queries.start, queries.stride, 0, Rows(token, rows.head, rows.valid), dim, config)
+
+
+@triton.jit
+def relative_positions(rows: Rows, split: Split, config: tl.constexpr) -> tl.tensor:
+    """Return how far each row's query is past `split.first_position`, for the masks."""
+    distance = rows.offset if config.causal else rows.offset * 0
+    if config.step:
+        distance = tl.where(split.kind == SHARED, 0, distance)
+    return distance
+
+
+@triton.jit
 def round_queries(tile: tl.tensor, queries: Queries, config: tl.constexpr) -> tl.tensor:
-    """With a q_scale, the queries as the cache's dtype would hold them."""
+    """With a q_scale, round the queries as the cache's dtype would hold them."""
     if queries.q_scale > 0:
         tile = dequantize(quantize(tile, queries.q_scale, config), tile.dtype, config)
     return tile
@@ -81,10 +105,19 @@ def load_slopes(queries: Queries, rows: Rows) -> tl.tensor:
 
 
 @triton.jit
-def load_pages(cache: Cache, piece: Piece, position: tl.tensor, config: tl.constexpr) -> tl.tensor:
-    """The page of each position, or -1 outside the piece."""
-    entry = cache.tables + piece.seq.to(tl.int64) * cache.table_stride + position // config.page_size
-    return tl.load(entry, (position >= piece.kv_begin) & (position < piece.kv_end), other=-1)
+def load_pages(cache: Cache, split: Split, position: tl.tensor, config: tl.constexpr) -> tl.tensor:
+    """Return the page of each position, or -1 outside the split."""
+    entry = cache.tables + split.seq.to(tl.int64) * cache.table_stride + position // config.page_size
+    return tl.load(
+        entry, (position >= split.kv_begin) & (position < split.kv_end), other=-1, cache_modifier=config.schedule_cache
+    )
+
+
+@triton.jit
+def segment_begin(first_tile: tl.tensor, last_tile: tl.tensor, config: tl.constexpr) -> tl.tensor:
+    """Return the first KV tile, from `first_tile` on, of the segment that holds `last_tile`."""
+    tiles: tl.constexpr = config.segment_keys // config.kv_tokens
+    return tl.maximum(last_tile // tiles * tiles, first_tile)
 
 
 @triton.jit
@@ -100,24 +133,11 @@ def locate_slots(
 
 
 @triton.jit
-def key_lanes(dim: tl.tensor, config: tl.constexpr) -> tl.tensor:
-    """The offset of each dimension within a key."""
-    if config.key_pack:
-        dim = dim // config.key_pack * (config.page_size * config.key_pack) + dim % config.key_pack
-    return dim
-
-
-@triton.jit
-def value_lanes(dim: tl.tensor, config: tl.constexpr) -> tl.tensor:
-    return dim * config.page_size if config.key_pack else dim
-
-
-@triton.jit
-def is_seen(key: tl.tensor, first_key: tl.tensor, piece: Piece, config: tl.constexpr) -> tl.tensor:
-    """Whether any query of the piece sees `first_key + key`. Other slots may hold NaN, so they are read as zeros."""
-    seen = key < piece.kv_end - first_key
+def is_seen(key: tl.tensor, first_key: tl.tensor, split: Split, config: tl.constexpr) -> tl.tensor:
+    """Say whether any query of the split sees `first_key + key`. Other slots may hold NaN, and must read as zeros."""
+    seen = key < split.kv_end - first_key
     if config.window:
-        seen &= key > piece.first_position - config.window - first_key
+        seen &= key > split.first_position - config.window - first_key
     return seen
 
 

@@ -1,6 +1,7 @@
 """Helpers for kernel entry points: constants, programmatic dependent launch (PDL) and alignment hints."""
 
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, is_dataclass
 from typing import Any
 
 import triton
@@ -14,10 +15,21 @@ class Constants:
 
     source: Any
 
-    def __getattr__(self, name: str) -> tl.constexpr:
+    def __getattr__(self, name: str) -> Any:
         if name.startswith("_"):
             raise AttributeError(name)
-        return tl.constexpr(getattr(self.source, name))
+        value = getattr(self.source, name)
+        return Constants(value) if is_dataclass(value) else tl.constexpr(value)
+
+
+def unspecialized(*pointers: str) -> Callable[[Any], Any]:
+    """Return a `triton.jit` that specializes neither on `tl.int32` parameters nor on the alignment of `pointers`."""
+
+    def decorate(kernel: Any) -> Any:
+        integers = [name for name, kind in kernel.__annotations__.items() if kind is tl.int32]
+        return triton.jit(kernel, do_not_specialize=[*pointers, *integers])
+
+    return decorate
 
 
 @triton.jit

@@ -1,4 +1,4 @@
-"""Attend to queued pieces on sm90, in Gluon, with warpgroups that each have one role.
+"""Attend to queued splits on sm90, in Gluon, with warpgroups that each have one role.
 
 The producer takes items and copies their queries, keys and values to shared memory. It runs ahead across the end of
 an item, so memory stays busy through a batch of short decodes. Two consumers take 64 rows each, and one's softmax
@@ -20,7 +20,7 @@ from nojit_kernels.attention.triton.tiles import Cache, Queries, Results
 def attend_hopper(
     work: gl.tensor, queries: Queries, cache: Cache, results: Results, partials: Partials, config: gl.constexpr
 ) -> None:
-    """One thread of each warpgroup has 512 registers between them. The first consumer gets what the others leave."""
+    """Start the warpgroups. Their registers per thread add up to 512, and the first consumer gets the rest."""
     channels = open_channels(queries.start.dtype.element_ty, config)
     if config.fp8:
         gl.warp_specialize(

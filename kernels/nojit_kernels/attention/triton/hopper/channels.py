@@ -6,7 +6,7 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import async_copy, mbarrier
 
-from nojit_kernels.attention.triton.queues import RECORD, Piece
+from nojit_kernels.attention.triton.work import RECORD, Split
 
 # Triton 3.6 has the longer names.
 barrier = getattr(gl, "barrier", None) or gl.thread_barrier
@@ -38,7 +38,7 @@ class Channels(NamedTuple):
     queries: Ring
     item: gl.shared_memory_descriptor
     records: gl.shared_memory_descriptor
-    # What the consumers read, and what the producer fills. They are the same but for an fp8 cache.
+    # What the consumers read, and what the producer fills. They are the same, except for an fp8 cache.
     keys: Ring
     vals: Ring
     stored_keys: Ring
@@ -47,20 +47,20 @@ class Channels(NamedTuple):
 
 @gluon.constexpr_function
 def has_small_heads(dim_block: int) -> bool:
-    """Then a consumer has the registers to hold its queries, and the shared memory to reorder its output."""
+    """Say whether a consumer has the registers to hold its queries, and the shared memory to reorder its output."""
     return dim_block <= 128
 
 
 @gluon.constexpr_function
 def _tiles_that_fit(stages: int, kv_tokens: int, dim_block: int) -> int:
-    """Of keys and of values together, beside the queries and the output."""
+    """Return how many tiles, of keys and values together, fit beside the queries and the output."""
     reserved = 128 * dim_block * 2 * (2 if dim_block <= 128 else 1)
     return min(2 * stages, (_TILE_BYTES.value - reserved) // (kv_tokens * dim_block * 2))
 
 
 @gluon.constexpr_function
 def _by_8_columns(rows: int, columns: int) -> Any:
-    """Each 8 columns of all rows are adjacent, as a page's keys are in the classic cache. It needs no swizzle."""
+    """Return a layout in which each 8 columns of all rows are adjacent, as in the classic cache. It has no swizzle."""
     down = [[1 << bit, 0] for bit in range(rows.bit_length() - 1)]
     across = [[0, 1 << bit] for bit in range(columns.bit_length() - 1)]
     return gl.SharedLinearLayout([*across[:3], *down, *across[3:]], alignment=128)
@@ -68,7 +68,7 @@ def _by_8_columns(rows: int, columns: int) -> Any:
 
 @gluon.constexpr_function
 def row_layout(rows: int, dim_block: int, vector: int = 8) -> Any:
-    """For accesses of `vector` elements. A thread has neighbouring rows, which are mostly of one page."""
+    """Return a layout for accesses of `vector` elements. A thread has neighbouring rows, mostly of one page."""
     across = dim_block // vector
     return gl.BlockedLayout([rows * across // 128, vector], [32 // across, across], [4, 1], [1, 0])
 
@@ -96,7 +96,7 @@ def _ring(
 
 @gluon.jit
 def open_channels(dtype: gl.constexpr, config: gl.constexpr) -> Channels:
-    """Where threads copy, each arrives at `filled`; a warpgroup that reads or converts arrives once."""
+    """Allocate the rings. Each thread that copies arrives at `filled`; a warpgroup that reads arrives once."""
     tokens: gl.constexpr = config.kv_tokens
     dims: gl.constexpr = config.dim_block
     query_tiles = gl.allocate_shared_memory(dtype, [_CONSUMERS, CONSUMER_ROWS, dims], _SWIZZLED)
@@ -114,7 +114,7 @@ def open_channels(dtype: gl.constexpr, config: gl.constexpr) -> Channels:
         stored_vals = _ring(gl.uint8, [config.stages, tokens, dims], plain, _THREADS, 1)
     else:
         tiles: gl.constexpr = _tiles_that_fit(config.stages, tokens, dims)  # an odd one goes to values, held longer
-        if config.key_pack:
+        if config.layout.by_channel:
             keys = _ring(dtype, [tiles // 2, tokens, dims], _by_8_columns(tokens, dims), _THREADS, _CONSUMERS)
             vals = _ring(dtype, [tiles - tiles // 2, dims, tokens], _BY_16_COLUMNS, _THREADS, _CONSUMERS)
         else:
@@ -126,7 +126,7 @@ def open_channels(dtype: gl.constexpr, config: gl.constexpr) -> Channels:
 
 @gluon.jit
 def _place(ring: Ring, count: gl.tensor) -> tuple[gl.tensor, gl.tensor]:
-    """The stage, and the parity of its use."""
+    """Return the stage of tile number `count`, and the parity of that stage's use."""
     stages: gl.constexpr = ring.filled.shape[0]
     count = count.to(gl.uint32)
     return (count % stages).to(gl.int32), (count // stages & 1).to(gl.int32)
@@ -148,7 +148,7 @@ def await_filled(ring: Ring, count: gl.tensor) -> gl.tensor:
 
 @gluon.jit
 def arrive(barriers: gl.shared_memory_descriptor, stage: gl.tensor) -> None:
-    """Once, when all four warps are here."""
+    """Arrive at a barrier once, when all four warps are here."""
     barrier()
     mbarrier.arrive(barriers.index(stage))
 
@@ -165,7 +165,7 @@ def copy_tile(ring: Ring, count: gl.tensor, bases: gl.tensor, offsets: gl.tensor
 
 @gluon.jit
 def announce(channels: Channels, item: gl.tensor) -> None:
-    """Takes effect when the copies of the item's queries and record have landed."""
+    """Pass `item` to the consumers. They get it once the copies of its queries and record have landed."""
     channels.item.store(gl.full([1], item, gl.int32, _SCALAR))
     async_copy.mbarrier_arrive(channels.queries.filled.index(0), increment_count=False)
     arrive(channels.queries.filled, 0)
@@ -183,16 +183,16 @@ def _pick(vector: gl.tensor, position: gl.constexpr) -> gl.tensor:
 
 
 @gluon.jit
-def read_piece(channels: Channels, items: gl.tensor) -> Piece:
+def read_split(channels: Channels, items: gl.tensor) -> Split:
     record = channels.records.index(items & 1).load(gl.BlockedLayout([RECORD], [32], [4], [0]))
-    return Piece(
+    return Split(
         _pick(record, 0), _pick(record, 1), _pick(record, 2), _pick(record, 3), _pick(record, 4), _pick(record, 5),
-        _pick(record, 6), _pick(record, 7), _pick(record, 8), _pick(record, 9), _pick(record, 10),
+        _pick(record, 6), _pick(record, 7), _pick(record, 8), _pick(record, 9), _pick(record, 10), _pick(record, 11),
     )  # fmt: skip
 
 
 @gluon.jit
-def tile_range(piece: Piece, config: gl.constexpr) -> tuple[gl.tensor, gl.tensor]:
-    """A piece's first and last KV tile. They are read last to first, and a piece with no keys has one, all hidden."""
-    first = piece.kv_begin // config.kv_tokens
-    return first, gl.maximum((piece.kv_end - 1) // config.kv_tokens, first)
+def tile_range(split: Split, config: gl.constexpr) -> tuple[gl.tensor, gl.tensor]:
+    """Return a split's first and last KV tile. A split with no keys has one, which is all masked."""
+    first = split.kv_begin // config.kv_tokens
+    return first, gl.maximum((split.kv_end - 1) // config.kv_tokens, first)

@@ -11,11 +11,11 @@ from nojit_kernels.attention.triton.hopper.channels import (
     await_filled,
     await_freed,
     await_item,
-    read_piece,
+    read_split,
     tile_range,
 )
 from nojit_kernels.attention.triton.quantize import dequantize
-from nojit_kernels.attention.triton.queues import NO_ITEM
+from nojit_kernels.attention.triton.work import NO_ITEM
 
 
 @gluon.jit
@@ -34,7 +34,7 @@ def _widen(source: Ring, target: Ring, count: gl.tensor, config: gl.constexpr) -
 def convert(channels: Channels, config: gl.constexpr) -> None:
     items, tiles = 0, 0
     while await_item(channels, items) != NO_ITEM:
-        first, last = tile_range(read_piece(channels, items), config)
+        first, last = tile_range(read_split(channels, items), config)
         arrive(channels.queries.freed, 0)
         for _ in range(last - first + 1):
             _widen(channels.stored_keys, channels.keys, tiles, config)

@@ -18,7 +18,7 @@ from nojit_kernels.attention.triton.tiles import Queries, round_queries
 
 @gluon.jit
 def _fit_float16(rows: gl.tensor) -> tuple[gl.tensor, gl.tensor]:
-    """bfloat16 rows as float16, and each one's unit, a power of two. All within 2^28 of a row's largest is exact."""
+    """Scale each row into float16, and return its power of two. Values within 2^28 of its largest stay exact."""
     rows = rows.to(gl.float32)
     exponent = gl.maximum((gl.max(gl.abs(rows), axis=1).to(gl.int32, bitcast=True) >> 23) - 14, 1)  # with its bias
     inverse = ((2 * 127 - exponent) << 23).to(gl.float32, bitcast=True)
@@ -29,7 +29,7 @@ def _fit_float16(rows: gl.tensor) -> tuple[gl.tensor, gl.tensor]:
 def take_queries(
     channels: Channels, queries: Queries, consumer: gl.constexpr, config: gl.constexpr
 ) -> tuple[gl.tensor, gl.tensor]:
-    """The queries, and the scale of their scores.
+    """Return the queries, and the scale of their scores.
 
     They are in registers where there is room, which spares shared memory's bandwidth and frees the tile for the next.
     """
