@@ -43,10 +43,10 @@ test: $(VENV)/installed-dev
 test-gpu: $(VENV)/installed-cuda
 	$(BIN)/pytest $(PYTEST_OPTIONS) -m gpu --require-gpu -rfEs
 
-# Needs an H100, the bundle, and vLLM in the venv for its FlashAttention-3. TRAFFIC names a log of steps.
+# Needs an H100, the bundle, and vLLM in the venv for its FlashAttention-3. TRAFFIC names logs of steps.
 bench: $(VENV)/installed-dev
 	@mkdir -p build
-	$(BIN)/python benchmarks/attention.py "$(BUNDLE)" --jit --chunks --json build/attention.json $(if $(TRAFFIC),--traffic "$(TRAFFIC)")
+	$(BIN)/python benchmarks/attention.py "$(BUNDLE)" --more --json build/attention.json $(addprefix --traffic ,$(TRAFFIC))
 	$(BIN)/python benchmarks/chart.py build/attention.json docs/attention.svg
 	$(BIN)/python benchmarks/startup.py "$(BUNDLE)"
 

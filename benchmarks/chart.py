@@ -12,13 +12,13 @@ def main(figures: Path, chart: Path) -> None:
     run = json.loads(figures.read_text())
     name, results = next(iter(run["ops"].items()))
     groups = {workload: [row] for workload, row in results["workloads"].items()}
-    if steps := results.get("traffic"):
-        groups[f"{len(steps)} steps of traffic"] = steps
+    groups |= {workload: [row] for workload, row in results.get("shared", {}).items()}
+    groups |= {f"{len(steps)} of {log}": steps for log, steps in results["samples"].items()}
     ratios = [
         statistics.geometric_mean(row["FlashAttention-3"] / row["nojit"] for row in rows) for rows in groups.values()
     ]
     plt.rcParams.update({"svg.fonttype": "none", "svg.hashsalt": "nojit"})
-    figure, axes = plt.subplots(figsize=(8, 3.6), layout="constrained")
+    figure, axes = plt.subplots(figsize=(8, 0.9 + 0.27 * len(groups)), layout="constrained")
     axes.bar_label(axes.barh(list(groups), ratios, color="#2a6fbb"), fmt="%.2fx", padding=4)
     axes.axvline(1, color="black", linewidth=1)
     axes.invert_yaxis()

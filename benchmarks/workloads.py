@@ -1,14 +1,17 @@
 """The attention batches that the benchmarks time."""
 
+import functools
+import json
 import random
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import nojit
 from nojit.format.index import Index
 from nojit_aot.spec import OpSpec
-from nojit_kernels.attention.step_logs import STEP_LOG
+from nojit_kernels.attention.testing.prefixes import Prefixes
 from nojit_kernels.attention.testing.workloads import PagedCache, Workload, decodes
+from timing import Call
 
 STANDARD = {
     "decode 1 x 1k": decodes(1, 1024),
@@ -21,11 +24,37 @@ STANDARD = {
     "prefill 16 x 512": Workload([512] * 16, [512] * 16),
     "63 decodes of 2k + 2k of 8k": Workload([1] * 63 + [2048], [2048] * 63 + [8192]),
 }
+SPECULATIVE = {
+    f"{seqs} x {queries} queries on {keys // 1024}k": Workload([queries] * seqs, [keys] * seqs)
+    for seqs, queries, keys in [(64, 2, 2048), (32, 5, 4096), (8, 16, 8192), (4, 33, 12288), (16, 64, 6144)]
+}
 
 
-def sample_traffic(path: Path, count: int, seed: int) -> list[Workload]:
-    steps = [Workload(list(step.q_lens), list(step.kv_lens)) for step in STEP_LOG.read(path)]
-    return random.Random(seed).sample(steps, min(count, len(steps)))
+class Case(NamedTuple):
+    workload: Workload
+    prefixes: Prefixes = ()
+
+
+def groups(count: int, members: int, shared: int, own: int) -> Case:
+    """Return `count` groups of decodes. Each group has one prefix, and each member about `own` keys more."""
+    rng, seqs = random.Random(0), count * members
+    kv_lens = [shared + rng.randint(own // 2, own * 3 // 2) for _ in range(seqs)]
+    return Case(Workload([1] * seqs, kv_lens), [[(seq // members, shared)] for seq in range(seqs)])
+
+
+SHARED = {
+    "64 decodes on a prefix of 4k": groups(1, 64, 4096, 300),
+    "32 decodes on a prefix of 15k": groups(1, 32, 15360, 550),
+    "32 groups of 8 on 1k": groups(32, 8, 1024, 500),
+    "16 groups of 4 on 4k": groups(16, 4, 4096, 200),
+}
+
+
+def sample_traffic(path: Path, count: int, seed: int) -> list[Case]:
+    """Sample a log's steps. One may have the key "shared", with the `Prefixes` of its sequences."""
+    lines = path.read_text(encoding="utf-8-sig").strip().splitlines()
+    steps = map(json.loads, random.Random(seed).sample(lines, min(count, len(lines))))
+    return [Case(Workload(step["q_lens"], step["kv_lens"]), step.get("shared", ())) for step in steps]
 
 
 def sample_chunks(count: int, seed: int) -> list[Workload]:
@@ -72,5 +101,13 @@ class Server(PagedCache):
             keys, values = arrays["k_pages"], arrays["v_pages"]
         return keys.contiguous(), values.contiguous()
 
-    def batches(self, workload: Workload) -> list[dict[str, Any]]:
-        return self.argument_sets(workload, self._largest)
+    def batches(self, workload: Workload, prefixes: Prefixes = ()) -> list[dict[str, Any]]:
+        return self.argument_sets(workload, self._largest, prefixes)
+
+    def staged(self, batch: dict[str, Any]) -> tuple[Call, Call]:
+        """Schedule `batch`. Return a call that schedules it again, and one that runs a layer."""
+        indices = [batch[name] for name in self.spec.stage.arrays]
+        layer = [array for name, array in batch.items() if name not in self.spec.stage.arrays]
+        sizes = {"tokens": len(layer[0])} if "tokens" in self._largest else {}
+        step = self.op.schedule(*indices, **sizes)
+        return functools.partial(self.op.schedule, *indices, **sizes, out=step), functools.partial(step, *layer)

@@ -95,7 +95,8 @@ def main() -> int:
         indices = [arrays.indices(entries) for entries in (kv_lens, tables, starts, [0, 0, seqs])]
 
         began = time.perf_counter()
-        out, kv_cache = attention(queries, keys, values, kv_cache, *indices)
+        scheduled = attention.schedule(*indices, tokens=tokens)  # once for all of a model's layers
+        out, kv_cache = scheduled(queries, keys, values, kv_cache)  # in each layer
         arrays.read(out, 0)  # waits for the result
         elapsed = time.perf_counter() - began
 

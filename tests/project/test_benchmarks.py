@@ -104,11 +104,23 @@ def test_attention(load, folder, monkeypatch):
     assert len(workloads.sample_traffic(ROOT / "examples/steps.jsonl", 3, 0)) == 3
     batch = server.batches(workload)[0]
     flash = load("flash_attention").FlashAttention(server)
-    (queries, keys, _), options = flash.bind(workload, batch, 0, stand_in=True)()
+    (queries, keys, _), options = flash.with_write(
+        flash.attention(workload, batch, 0), workload, batch, stand_in=True
+    )()
     comparison.op(*batch.values())
     assert torch.equal(keys, server.keys_and_values()[0])
     assert (len(queries), options["cu_seqlens_q"].tolist()) == (4, [0, 1, 4])
-    assert comparison.floor_us(workload) == (14 + 4) * 128 + 2 * 4 * 128
+    assert comparison.floor_us(workloads.Case(workload)) == (14 + 4) * 128 + 2 * 4 * 128
+    assert torch.equal(server.staged(batch)[1]()[0], comparison.op(*batch.values())[0])
+
+    case = workloads.groups(2, 2, 8, 4)
+    batch = server.batches(*case)[0]
+    assert [len(set(column.tolist())) for column in batch["block_tables"].T[:3]] == [2, 2, 4]
+    calls = []
+    flash.attention = lambda workload, batch, splits, **changes: calls.append((workload, changes["block_table"]))
+    flash.cascade(case, batch, 0)
+    assert calls[0][0] == ([2, 2], [8, 8])
+    assert torch.equal(calls[1][1][:, 0], batch["block_tables"][:, 2])
 
 
 def test_build(load, folder, tmp_path):
@@ -121,7 +133,7 @@ def test_build(load, folder, tmp_path):
 
 def test_chart(load, tmp_path):
     row = {"nojit": 4, "FlashAttention-3": 5}
-    figures = {"device": "GPU", "ops": {ATTENTION: {"workloads": {"decode": row}, "traffic": [row]}}}
+    figures = {"device": "GPU", "ops": {ATTENTION: {"workloads": {"decode": row}, "samples": {"chat": [row]}}}}
     (tmp_path / "figures.json").write_text(json.dumps(figures))
     with load("matplotlib").rc_context():
         load("chart").main(tmp_path / "figures.json", tmp_path / "chart.svg")

@@ -1,5 +1,6 @@
 """Turn a padded batch into ragged calls. Lengths and page tables are kept on the host."""
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -15,8 +16,8 @@ _UNUSED = -1
 
 class Call(NamedTuple):
     rows: slice
-    # kv_lens, block_tables, query_start_loc and distribution.
-    indices: list[Tensor]
+    # (queries, keys, values, kv_cache, sinks) -> the op's results.
+    layer: Callable[..., Any]
 
 
 class OpCalls(NamedTuple):
@@ -78,7 +79,7 @@ class PaddedBatch:
         # A prefill that is longer than the largest bucket goes in chunks.
         tokens, size = int(starts[-1]), op.buckets["tokens"][-1]
         chunks = [slice(first, min(first + size, tokens)) for first in range(0, max(tokens, 1), size)]
-        calls = [Call(rows, _to_device(self._indices(rows, starts, table), device)) for rows in chunks]
+        calls = [_schedule(op, rows, _to_device(self._indices(rows, starts, table), device)) for rows in chunks]
         return OpCalls(table.pages, calls)
 
     def _indices(self, rows: slice, starts: NDArray[Any], table: PageTable) -> list[NDArray[Any]]:
@@ -106,6 +107,13 @@ class Sequences:
             )
         self._live = live
         return PaddedBatch(live, past, self._tables)
+
+
+def _schedule(op: LoadedOp, rows: slice, indices: list[Tensor]) -> Call:
+    """Schedule `rows` once for all layers, unless the op was built without `schedule`."""
+    if op.can_schedule:
+        return Call(rows, op.schedule(*indices, tokens=rows.stop - rows.start))
+    return Call(rows, lambda queries, keys, values, cache, sinks: op(queries, keys, values, cache, *indices, sinks))
 
 
 def _to_device(arrays: list[NDArray[Any]], device: torch.device) -> list[Tensor]:

@@ -112,9 +112,9 @@ class PagedLayer(CacheLayerMixin):
         if self.pages is None or len(self.pages) < pages:
             self.pages = _grow_cache(self.pages, op, pages, queries.device)
         outs = []
-        for rows, indices in calls:
+        for rows, layer in calls:
             new = (queries, keys, values) if len(calls) == 1 else (queries[rows], keys[rows], values[rows])
-            out, self.pages, *_ = op(*new, self.pages, *indices, sinks)
+            out, self.pages, *_ = layer(*new, self.pages, sinks)
             outs.append(out)
         self.length = batch.length
         return outs[0] if len(outs) == 1 else torch.cat(outs)
