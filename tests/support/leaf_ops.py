@@ -1,5 +1,7 @@
 """Steps with the leaves that real models have."""
 
+import dataclasses
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -21,6 +23,7 @@ QUANTIZED = jax_step(
     axes=ROWS,
     reference=dequantize,
 )
+QUANTIZED_ON_CUDA = dataclasses.replace(QUANTIZED, cuda=dequantize)
 
 
 def draw(params, *, seeds, state):

@@ -79,8 +79,7 @@ class _Route:
 
     # Each such tree's structure, by its name, from the call's last to its first.
     whole: dict[str, Any]
-    # How many arguments a call has, and where those trees are among them.
-    count: int
+    # Where those trees are among the arguments.
     whole_positions: tuple[int, ...]
     calls: dict[tuple[Any, ...], _Call] = field(default_factory=dict)
     guarded: dict[jax.stages.Compiled, Callable[..., Sequence[Any]]] = field(default_factory=dict)
@@ -92,12 +91,12 @@ class Dispatcher:
     def __init__(self, callee: Callee, nesting: Nesting) -> None:
         self.nesting, self._callee, self._signature = nesting, callee, callee.entry.signature
         self._devices = {device for sharding in callee.shardings.values() for device in sharding.device_set}
-        self._route = _Route({}, 0, ())
+        # For each number of arguments, the route that such a call took last.
+        self._last_routes: dict[int, _Route] = {}
         self._routes: dict[tuple[Any, ...], _Route] = {}
 
     def call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        route = self._route
-        if len(args) + len(kwargs) == route.count:
+        if route := self._last_routes.get(len(args) + len(kwargs)):
             key, leaves = _describe(route, args, kwargs)
             if (call := route.calls.get(key)) is not None:
                 try:
@@ -145,7 +144,7 @@ class Dispatcher:
         for fit in results:
             placement.check_resizable(fit, callee.shardings[fit.array.name])
         given = dict(zip(self.nesting.parameters, args, strict=False), **kwargs)
-        route = self._route = self._route_for(given, staged)
+        route = self._last_routes[len(given)] = self._route_for(given, staged)
         key, leaves = _describe(route, args, kwargs)
         names = [*route.whole, *self.nesting.names({root: given[root] for root in given if root not in route.whole})]
         positions, groups = {name: at for at, name in enumerate(names)}, self._groups(route, inputs)
@@ -218,10 +217,10 @@ class Dispatcher:
             if is_tree and all(map(is_fixed, arrays)) and staged.keys().isdisjoint(names) and read.isdisjoint(names):
                 whole[root] = jax.tree.structure(given[root])
         last_first = {root: at for at, root in reversed(list(enumerate(given))) if root in whole}
-        route = _Route({root: whole[root] for root in last_first}, len(given), tuple(last_first.values()))
+        route = _Route({root: whole[root] for root in last_first}, tuple(last_first.values()))
         if len(self._routes) >= _MAX_ROUTES:
             self._routes.clear()
-        return self._routes.setdefault((route.count, route.whole_positions, *route.whole.items()), route)
+        return self._routes.setdefault((route.whole_positions, *route.whole.items()), route)
 
     def _groups(self, route: _Route, inputs: Sequence[Fit]) -> dict[str, list[Fit]]:
         """Group the executable's arrays into the arguments of a guarded call: whole trees, and single leaves."""

@@ -56,6 +56,15 @@ def test_scalars_and_names_are_not_confused_between_calls(store):
         store(*example.values(), None, True)
 
 
+def test_calls_that_take_turns_are_each_checked_once(store, monkeypatch):
+    example = store_example(4, 3)
+    calls = [lambda: store(**example), lambda: store(*example.values()), lambda: store(**example, scale=2.0)]
+    expected = [call() for call in calls]
+    monkeypatch.setattr("nojit.xla.dispatch.bind", lambda *_: pytest.fail("a call was checked again"))
+    for call, results in zip(calls, expected, strict=True):
+        assert_results(call(), results)
+
+
 def test_an_optional_array(tmp_path):
     store = nojit.load(write_bundle(tmp_path, specs_of(tmp_path, {"store": TABLES["store"] + "\nbiased = true"})))
     example = store_example(3, 2) | {"bias": np.arange(4, dtype=np.float32)}

@@ -101,6 +101,14 @@ def test_an_unsupported_leaf_is_refused_by_its_path(leaf, message):
         step.signature(None)
 
 
+def test_cuda_refuses_4_bit_arrays(tmp_path):
+    from nojit_aot.backends.cuda.trace import trace
+
+    (spec,) = specs_of(tmp_path, {"op": 'kernel = "support.leaf_ops:QUANTIZED_ON_CUDA"\nbuckets.rows = 4'}, "cuda:sm90")
+    with pytest.raises(BuildError, match=r"weights\.float4_e2m1fn is float4_e2m1fn, which only tpu and cpu take"):
+        trace(spec, {"rows": 4})
+
+
 def test_two_leaves_with_one_path_are_refused():
     step = jax_step(lambda: None, arguments=lambda _: {"w": {"a.b": leaf_ops.X, "a": {"b": leaf_ops.X}}}, axes=())
     with pytest.raises(BuildError, match=r"w\.a\.b is the path of 2 leaves"):
