@@ -72,6 +72,8 @@ class Comparison:
             rivals[CASCADE] = functools.partial(flash.cascade, case)
         for (rival, attention), splits in itertools.product(rivals.items(), SPLIT_SETTINGS):
             calls[f"{rival} {splits}"] = [flash.with_write(attention(it, splits), workload, it) for it in batches]
+        if self._spec.params.batch_invariant:  # FlashAttention-3 is invariant only if it does not split
+            calls["one split"] = [flash.with_write(flash.attention(workload, it, 1), workload, it) for it in batches]
         expected = calls[f"{FLASH} 0"][0]().float()
         for name, (call, *_) in calls.items():
             found = found[0] if isinstance(found := call(), tuple) else found

@@ -92,7 +92,7 @@ def tensor(value):
     return to_torch(value, "cpu")
 
 
-@reads("README.md", "docs/serving.md")
+@reads("README.md", "docs/serving.md", "docs/steps.md")
 def test_a_first_call(page, step):
     left = run(page, step.names(np.array))
     step.assert_right(left.out, left.kv_cache)
@@ -203,7 +203,7 @@ def over_a_vllm_cache(page, op, arguments, monkeypatch):
     given = {name: tensor(value) for name, value in arguments.items()}
     names = {"seq_lens": "kv_lens", "block_table": "page_indices", "query_start_loc": "cu_q_lens"}
     given |= {theirs: given[ours] for theirs, ours in names.items()}
-    cache = torch.stack([given.pop("k_pages"), given.pop("v_pages")])
+    cache = torch.cat([given.pop("k_pages"), given.pop("v_pages")], -1).transpose(1, 2).contiguous()
     return run(page, given | {"kv_cache": cache, "live": 0}, slice(1, None)).out
 
 
