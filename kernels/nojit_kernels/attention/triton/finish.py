@@ -46,15 +46,14 @@ def _merge_heads(
     sums = tl.zeros([HEADS_PER_PROGRAM, dim_block], tl.float32)
     peak, total = tl.full([HEADS_PER_PROGRAM], NO_PEAK, tl.float32), tl.zeros([HEADS_PER_PROGRAM], tl.float32)
     for first in range(0, row_count, rows_in_flight):
-        rows: tuple[tl.tensor, ...] = ()
-        parts: tuple[tl.tensor, ...] = ()
+        rows, parts = (), ()  # Triton cannot compile an annotation on these
         for at in tl.static_range(rows_in_flight):
-            rows += (_load(listed_rows + first + at, first + at < row_count, 0),)
+            rows += (_load(listed_rows + first + at, first + at < row_count, 0),)  # type: ignore[assignment]
         await_previous(config)
         for at in tl.static_range(rows_in_flight):
             cell, valid = rows[at] * config.q_heads + head, (first + at < row_count) & (head < config.q_heads)
             pointers = partial_sums + cell[:, None] * config.head_dim + dim[None, :]
-            parts += (
+            parts += (  # type: ignore[assignment]
                 _load(pointers, valid[:, None] & (dim < config.head_dim)[None, :], 0.0),
                 _load(statistics + cell * 2, valid, NO_PEAK),
                 _load(statistics + cell * 2 + 1, valid, 0.0),
