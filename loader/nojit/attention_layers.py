@@ -1,5 +1,6 @@
 """Describe a model's attention layers, and match each to the op that was built for it. No framework is needed."""
 
+import json
 import math
 from collections.abc import Mapping
 from typing import Any, NamedTuple
@@ -46,29 +47,41 @@ class AttentionOps:
     def find(self, layer: AttentionLayer, dtype: str) -> LoadedOp:
         """Return the one op that was built for `layer` with queries, keys and values of `dtype`."""
         if (layer, dtype) not in self._found:
-            self._found[layer, dtype] = self._only_match({"dtype": dtype} | layer._asdict())
+            self._found[layer, dtype] = self._only_match({"dtype": dtype, "causal": True} | layer._asdict())
         return self._found[layer, dtype]
 
     def _only_match(self, needs: Mapping[str, Any]) -> LoadedOp:
-        mismatches = {op: _mismatches(op, needs) for op in self._ops}
-        matches = [op for op in self._ops if not mismatches[op]]
+        shortfalls = {op: _shortfalls(op, needs) for op in self._ops}
+        matches = [op for op in self._ops if not shortfalls[op]]
         if len(matches) > 1:
             names = ", ".join(op.name for op in matches)
             raise ArgumentError(f"{names} all fit a layer; choose with {self._how_to_choose}")
         if not matches:
-            reasons = "".join(f"\n  {op.name}: {'; '.join(mismatches[op])}" for op in self._ops)
+            reasons = "".join(f"\n  {op.name}: {'; '.join(shortfalls[op])}" for op in self._ops)
             raise IncompatibleBundleError(f"no op fits a layer; `nojit init` writes the model's manifest:{reasons}")
         return matches[0]
 
 
-def _mismatches(op: LoadedOp, needs: Mapping[str, Any]) -> list[str]:
-    mismatches = [
-        f"built with {key} = {op.params[key]}, and the layer has {need}"
+def mismatches(params: Mapping[str, Any], needs: Mapping[str, Any]) -> list[str]:
+    """Describe each manifest key in which an op's `params` differ from what a layer `needs`."""
+    built = {"causal": True} | dict(params)  # older bundles lack this key
+    return [
+        f"built with {key} = {built.get(key)}, and the layer has {need}"
         for key, need in needs.items()
-        if not _same(op.params[key], need)
+        if not _same(built.get(key), need)
     ]
+
+
+def manifest_lines(keys: Mapping[str, Any]) -> str:
+    """Write the `keys` that are not None as lines of a manifest."""
+    # These values are spelt the same in JSON and TOML.
+    return "".join(f"{key} = {json.dumps(value)}\n" for key, value in keys.items() if value is not None)
+
+
+def _shortfalls(op: LoadedOp, needs: Mapping[str, Any]) -> list[str]:
+    found = mismatches(op.params, needs)
     queries, keys, *_ = op.signature.arrays
-    return mismatches if keys.dtype == queries.dtype else [*mismatches, "its fp8 cache needs quantize_on_write = true"]
+    return found if keys.dtype == queries.dtype else [*found, "its fp8 cache needs quantize_on_write = true"]
 
 
 def _same(built: Any, need: Any) -> bool:
