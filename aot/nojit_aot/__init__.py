@@ -1,11 +1,13 @@
 """The build side of nojit. These names are what the author of an op needs; importing them loads no compiler."""
 
-from nojit.attention_layers import AttentionLayer, ModelAttention
+from nojit.attention_layers import AttentionLayer, ModelAttention, manifest_lines
 from nojit.format.dtypes import ITEMSIZES
 from nojit.format.expr import Expr
 from nojit.format.schema import Count, SchemaError, decode
 from nojit.format.signature import Array, Rule, Scalar, Signature
 from nojit.format.stage import Stage
+from nojit.vllm.coverage import Limits as VllmLimits
+from nojit.vllm.coverage import ServedLayer as VllmLayer
 from nojit.xla.chips import CHIPS as TPU_CHIPS
 from nojit_aot.authoring.leaves import Leaf
 from nojit_aot.authoring.op import Gpu, Op, Stages, Tuner, Xla, dtype_among
@@ -43,6 +45,8 @@ __all__ = [
     "Sym",
     "Target",
     "Tuner",
+    "VllmLayer",
+    "VllmLimits",
     "Xla",
     "cdiv",
     "decode",
@@ -51,6 +55,7 @@ __all__ = [
     "expr_of",
     "input_sets",
     "jax_step",
+    "manifest_lines",
     "maximum",
     "minimum",
     "symbols",

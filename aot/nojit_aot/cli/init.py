@@ -11,6 +11,7 @@ import click
 
 from nojit import ArgumentError
 from nojit.attention_layers import ModelAttention
+from nojit.vllm.coverage import DTYPES as VLLM_DTYPES
 from nojit_aot.authoring.targets import Target, parse_target
 from nojit_aot.errors import ManifestError, ModelError, needing_extra
 from nojit_aot.files import replace_file
@@ -18,21 +19,24 @@ from nojit_aot.manifest import parse_manifest
 from nojit_aot.manifest.model_config import CONFIG_NAME, read_config
 
 DEFAULT_TARGETS = ("cuda:sm90", "tpu:v6e", "cpu")
+VLLM_TARGET = "cuda:sm90"
 MAX_LAYERS = 10_000
 
 
 @click.command()
 @click.argument("model", metavar="MODEL_OR_CONFIG")
+@click.option("--engine", type=click.Choice(["vllm"]), help="Write it for this server's attention back end.")
 @click.option("--tp", "ranks", default=1, type=click.IntRange(1), metavar="N", help="Write it for one of N ranks.")
 @click.option("--dtype", metavar="DTYPE", help="[default: the model's]")
 @click.option("--kv-dtype", type=click.Choice(["float8_e4m3fn", "float8_e5m2"]), help="Quantize the cache.")
+@click.option("--batch-invariant", is_flag=True, help="Make a request's results independent of its batch.")
 @click.option(
     "--target",
     "targets",
     multiple=True,
     type=parse_target,
     metavar="T",
-    help=f"[default: {', '.join(DEFAULT_TARGETS)}]",
+    help=f"[default: {', '.join(DEFAULT_TARGETS)}; for vLLM, {VLLM_TARGET}]",
 )
 @click.option(
     "--out", type=click.Path(path_type=Path), help="A new file, or - to print it.  [default: shapes/NAME.toml]"
@@ -40,9 +44,11 @@ MAX_LAYERS = 10_000
 @click.option("--trust-remote-code", is_flag=True, help="Run the Python files of the model's own repository.")
 def init(
     model: str,
+    engine: str | None,
     ranks: int,
     dtype: str | None,
     kv_dtype: str | None,
+    batch_invariant: bool,
     targets: tuple[Target, ...],
     out: Path | None,
     trust_remote_code: bool,
@@ -51,13 +57,16 @@ def init(
 
     Give its config.json, its folder, or its name on the Hugging Face Hub.
     """
+    target_names = [*map(str, targets)] or ([VLLM_TARGET] if engine else [*DEFAULT_TARGETS])
+    if engine:
+        _check_for_vllm(target_names, dtype)
     try:
         name, config = read_config(model)
         source = _trace(model, config, trust_remote_code) or config
-        text = _manifest_writer()(name, source, [*map(str, targets or DEFAULT_TARGETS)], ranks, dtype, kv_dtype)
+        text = _manifest_writer()(name, source, target_names, ranks, dtype, kv_dtype, engine, batch_invariant)
         path = out or Path("shapes")
         if out is None or out.is_dir():
-            path /= f"{name}-tp{ranks}.toml" if ranks > 1 else f"{name}.toml"
+            path /= name + (f"-{engine}" if engine else "") + (f"-tp{ranks}" if ranks > 1 else "") + ".toml"
         specs = parse_manifest(path, text)
     except (ModelError, ArgumentError) as error:
         raise ModelError(f"{model}: {error}") from None
@@ -68,6 +77,14 @@ def init(
         return
     _create(path, text)
     click.echo(f"Wrote {path}, with {', '.join(dict.fromkeys(spec.name for spec in specs))}. Next: nojit build {path}")
+
+
+def _check_for_vllm(targets: list[str], dtype: str | None) -> None:
+    for target in targets:
+        if not target.startswith("cuda:"):
+            raise click.UsageError(f"--engine vllm: expected CUDA targets, found {target}")
+    if dtype not in (None, *VLLM_DTYPES):
+        raise click.UsageError(f"--engine vllm: expected --dtype {' or '.join(VLLM_DTYPES)}, found {dtype}")
 
 
 def _trace(model: str, config: dict[str, Any], trust_remote_code: bool) -> ModelAttention | None:

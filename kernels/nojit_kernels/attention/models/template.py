@@ -1,12 +1,11 @@
 """Write the text of a model's manifest."""
 
-import json
 import math
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
-from nojit_aot import AttentionLayer, ModelAttention, ModelError
+from nojit_aot import AttentionLayer, ModelAttention, ModelError, VllmLayer, VllmLimits, manifest_lines
 from nojit_kernels.attention.models.families import describe
 
 PAGE_SIZE, TPU_PAGE_SIZE = 16, 128
@@ -21,30 +20,39 @@ def write_manifest(
     ranks: int,
     dtype: str | None,
     kv_dtype: str | None,
+    engine: str | None = None,
+    batch_invariant: bool = False,
 ) -> str:
     """Return the manifest for the model `name`, for one of `ranks` tensor-parallel ranks.
 
     `source` is the model's traced attention, or else its `config.json`. `dtype` replaces the model's own, and
-    `kv_dtype` asks for an fp8 cache.
+    `kv_dtype` asks for an fp8 cache. `engine` is "vllm" for ops that read its cache.
     """
     model = source if isinstance(source, ModelAttention) else describe(source)
     where = f"each of {ranks} tensor-parallel ranks" if ranks > 1 else "one device"
-    parts = [f"# {name} on {where}.\n{_lines({'targets': list(targets)})}"]
+    parts = [f"# {name} on {where}{', in vLLM' if engine else ''}.\n{manifest_lines({'targets': list(targets)})}"]
+    # vLLM serves a float32 checkpoint in bfloat16.
+    dtype = dtype or (None if engine and model.dtype == "float32" else model.dtype) or "bfloat16"
+    context = model.context or STATIC_CONTEXT
     # Layers that differ in their KV heads alone may be the same on a rank, and then need one op.
     counts = Counter(_on_a_rank(layer, ranks) for layer in model.layers)
     for op, layer in _name_ops(list(counts)).items():
-        keys = {
-            "kernel": "ragged_paged_attention",
-            "dtype": dtype or model.dtype or "bfloat16",
-            "kv_dtype": kv_dtype,
-            "quantize_on_write": bool(kv_dtype) or None,
-            **layer._asdict(),
-            "attention_sink": layer.attention_sink or None,
-            "page_size": PAGE_SIZE,
-            "num_pages": 4096,
-        }
-        parts.append(f"# For {counts[layer]} of its {len(model.layers)} attention layers.\n[{op}]\n{_lines(keys)}")
-        parts += _sizes(op, model.context or STATIC_CONTEXT)
+        if engine:
+            tables = VllmLayer(layer, dtype, kv_dtype, batch_invariant).manifest_table(op, VllmLimits(context))
+        else:
+            keys = {
+                "kernel": "ragged_paged_attention",
+                "dtype": dtype,
+                "kv_dtype": kv_dtype,
+                "quantize_on_write": bool(kv_dtype) or None,
+                **layer._asdict(),
+                "attention_sink": layer.attention_sink or None,
+                "batch_invariant": batch_invariant or None,
+                "page_size": PAGE_SIZE,
+                "num_pages": 4096,
+            }
+            tables = "\n".join([f"[ops.{op}]\n{manifest_lines(keys)}", *_sizes(f"ops.{op}", context)])
+        parts.append(f"# For {counts[layer]} of its {len(model.layers)} attention layers.\n{tables}")
     return "\n".join(parts)
 
 
@@ -54,7 +62,7 @@ def _name_ops(layers: Sequence[AttentionLayer]) -> dict[str, AttentionLayer]:
     sliding = [layer for layer in layers if layer.sliding_window]
     groups = {"attention": full, "sliding_attention": sliding} if full else {"attention": sliding}
     return {
-        f"ops.{name}_{number}" if number > 1 else f"ops.{name}": layer
+        f"{name}_{number}" if number > 1 else name: layer
         for name, group in groups.items()
         for number, layer in enumerate(group, 1)
     }
@@ -94,10 +102,5 @@ def _sizes(op: str, context: int) -> list[str]:
         ),
         "cpu": ("Each layer has a cache of this size, in main memory.", {"num_pages": 512}),
     }
-    tables = [f"# {why}\n[{op}.on.{on}]\n{_lines(keys)}" for on, (why, keys) in overrides.items()]
-    return [f"[{op}.buckets]\n{_lines(buckets)}", *tables]
-
-
-def _lines(keys: Mapping[str, Any]) -> str:
-    # These values are spelt the same in JSON and TOML.
-    return "".join(f"{key} = {json.dumps(value)}\n" for key, value in keys.items() if value is not None)
+    tables = [f"# {why}\n[{op}.on.{on}]\n{manifest_lines(keys)}" for on, (why, keys) in overrides.items()]
+    return [f"[{op}.buckets]\n{manifest_lines(buckets)}", *tables]

@@ -240,3 +240,22 @@ def test_a_folder_names_its_manifest_which_is_never_overwritten(init):
     before = Path("shapes/my-model-2.toml").read_text()
     assert "exists already" in init(PUBLISHED["gemma2-9b"], name=config, status=1)
     assert Path("shapes/my-model-2.toml").read_text() == before
+
+
+@pytest.mark.usefixtures("without_transformers")
+def test_for_vllm_each_layer_of_a_rank_gets_an_op_that_reads_its_cache(init):
+    options = "--tp", 4, "--kv-dtype", "float8_e4m3fn", "--batch-invariant"
+    init(PUBLISHED["gpt-oss-20b"], "--engine", "vllm", *options)
+    path = Path("shapes/model-vllm-tp4.toml")
+    assert shapes_of(path.read_text()) == shapes_of(own := init(PUBLISHED["gpt-oss-20b"], *options, "--out", "-"))
+    assert own.count("batch_invariant = true") == 2
+    assert {str(spec.target) for spec in read_manifest(path)} == {"cuda:sm90"}
+    for op in tomllib.loads(path.read_text())["ops"].values():
+        assert op["kernel"] == "ragged_paged_attention_readonly"
+        assert (op["kv_dtype"], op["batch_invariant"]) == ("float8_e4m3fn", True)
+        assert [bounds[-1] for bounds in op["buckets"].values()] == [16_384, 1024, 131_072 // 16]
+
+
+@pytest.mark.parametrize("option", [("--target", "tpu:v6e"), ("--dtype", "float32")])
+def test_for_vllm_what_its_back_end_cannot_serve_is_refused(init, option):
+    assert f"found {option[1]}" in init(LLAMA, "--engine", "vllm", *option, status=2)
