@@ -21,6 +21,7 @@ from pathlib import Path
 from nojit import Error
 from nojit_aot.recording.vllm_sweep import Completion, Server
 from recorded import NOJIT, without_compilers
+from vllm_engine import PRIVATE
 
 _LLAMA = {
     "hidden_size": 1024,
@@ -43,7 +44,6 @@ MAX_SEQS = 256
 OPTIONS = f"""--host 127.0.0.1 --load-format dummy --attention-backend FLASH_ATTN --gdn-prefill-backend triton
 --max-model-len 8192 --max-num-seqs {MAX_SEQS} --max-num-batched-tokens 2048 --kv-cache-memory-bytes 2147483648
 --gpu-memory-utilization 0.05 --compilation-config {{"mode":0,"cudagraph_mode":"FULL_DECODE_ONLY"}}""".split()
-PRIVATE = {"VLLM_NO_USAGE_STATS": "1", "DO_NOT_TRACK": "1", "HF_HUB_OFFLINE": "1", "VLLM_HOST_IP": "127.0.0.1"}
 
 
 def write_model(folder: Path, name: str) -> None:
