@@ -18,7 +18,7 @@ BUNDLE ?= artifacts
 ALL_TARGETS := cuda:sm80 cuda:sm86 cuda:sm89 cuda:sm90 cuda:sm100 cuda:sm103 cuda:sm120 cuda:sm121 \
 	tpu:v4 tpu:v5e tpu:v5p tpu:v6e tpu:7x cpu
 
-.PHONY: artifacts artifacts-all bench check-newest check-tpu test test-gpu lint
+.PHONY: artifacts artifacts-all bench check-newest check-tpu check-vllm test test-gpu lint
 
 # Without libtpu, TPU targets can only be lowered. A pipeline must ask for that, so that it never ships it unawares.
 define build
@@ -52,6 +52,10 @@ bench: $(VENV)/installed-dev
 
 check-tpu: $(VENV)/installed-build .venv-mosaic/installed
 	$(BIN)/python -m tools.mosaic
+
+# vLLM lies in a folder of its own, and takes torch and the rest from the venv.
+check-vllm: $(VENV)/installed-dev .venv-vllm/installed
+	PYTHONPATH=.venv-vllm $(BIN)/pytest tests/loader/vllm
 
 # Users build with their server's versions, so this pins nothing. Each stage installs into one venv, and tests there.
 check-newest:
@@ -92,4 +96,9 @@ $(VENV)/installed-cuda: $(VENV)/installed-dev
 .venv-mosaic/installed: tools/mosaic/requirements.txt
 	$(PYTHON) -m venv .venv-mosaic
 	.venv-mosaic/bin/python -m pip install --quiet --requirement $<
+	@touch $@
+
+.venv-vllm/installed: tests/loader/vllm/requirements.txt | $(BIN)/python
+	rm -rf .venv-vllm
+	$(BIN)/python -m pip install --quiet --no-deps --no-compile --target .venv-vllm --requirement $<
 	@touch $@

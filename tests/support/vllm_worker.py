@@ -3,9 +3,12 @@
 Two things stand in: the platform, and the CUDA kernel that writes the cache.
 """
 
+# ruff: noqa: E402
+
 import contextlib
 import itertools
 import json
+import os
 
 import torch
 import vllm.platforms
@@ -43,17 +46,18 @@ class HostPlatform(Platform):
         pass
 
 
+os.environ.update(VLLM_NO_USAGE_STATS="1", VLLM_HOST_IP="127.0.0.1", GLOO_SOCKET_IFNAME="lo")
 # Before anything else of vLLM's is imported, since its modules ask for the platform as they load.
 vllm.platforms.current_platform = HostPlatform()
 
-from vllm.config import set_current_vllm_config  # noqa: E402
-from vllm.engine.arg_utils import EngineArgs  # noqa: E402
-from vllm.forward_context import set_forward_context  # noqa: E402
-from vllm.model_executor.layers.attention import Attention  # noqa: E402
-from vllm.utils.torch_utils import set_default_torch_dtype  # noqa: E402
-from vllm.v1.attention.backends.utils import get_supported_kv_cache_layouts, resolve_kv_cache_layout  # noqa: E402
-from vllm.v1.core.kv_cache_planning import get_global_kv_cache_groups, plan_kv_cache  # noqa: E402
-from vllm.v1.worker.gpu import attn_utils  # noqa: E402
+from vllm.config import set_current_vllm_config
+from vllm.engine.arg_utils import EngineArgs
+from vllm.forward_context import set_forward_context
+from vllm.model_executor.layers.attention import Attention
+from vllm.utils.torch_utils import set_default_torch_dtype
+from vllm.v1.attention.backends.utils import get_supported_kv_cache_layouts, resolve_kv_cache_layout
+from vllm.v1.core.kv_cache_planning import get_global_kv_cache_groups, plan_kv_cache
+from vllm.v1.worker.gpu import attn_utils
 
 CPU = torch.device("cpu")
 

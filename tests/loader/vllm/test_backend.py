@@ -1,5 +1,8 @@
 """The back end inside the real vLLM package, on the `cpu` target. `make check-vllm` installs vLLM and runs this."""
 
+# ruff: noqa: E402
+
+import importlib
 import os
 import subprocess
 import sys
@@ -17,19 +20,20 @@ from nojit_aot.cli import main
 from nojit_aot.manifest import parse_manifest
 from support.bundles import build_bundle
 
-vllm_worker = pytest.importorskip("support.vllm_worker", exc_type=ModuleNotFoundError)
+vllm = pytest.importorskip("vllm")
+# Before the rest of vLLM, whose modules ask for the platform as they load.
+vllm_worker = importlib.import_module("support.vllm_worker")
 
-import vllm  # noqa: E402
-from vllm.distributed import init_distributed_environment, initialize_model_parallel  # noqa: E402
-from vllm.model_executor.layers.attention import Attention  # noqa: E402
-from vllm.model_executor.layers.attention.chunked_local_attention import (  # noqa: E402
+from vllm.distributed import init_distributed_environment, initialize_model_parallel
+from vllm.model_executor.layers.attention import Attention
+from vllm.model_executor.layers.attention.chunked_local_attention import (
     create_chunked_local_attention_backend,
 )
-from vllm.model_executor.model_loader.utils import initialize_model  # noqa: E402
-from vllm.v1.attention import selector  # noqa: E402
-from vllm.v1.attention.backend import AttentionCGSupport  # noqa: E402
-from vllm.v1.attention.backends.registry import AttentionBackendEnum  # noqa: E402
-from vllm.v1.kv_cache_interface import KVCacheLayout  # noqa: E402
+from vllm.model_executor.model_loader.utils import initialize_model
+from vllm.v1.attention import selector
+from vllm.v1.attention.backend import AttentionCGSupport
+from vllm.v1.attention.backends.registry import AttentionBackendEnum
+from vllm.v1.kv_cache_interface import KVCacheLayout
 
 Q_HEADS, KV_HEADS, HEAD, SCALE, WINDOW, CAP = 4, 2, 32, 0.25, 20, 2.0
 PAGES, TOKENS, LIMITS = 48, 64, Limits(context=96, tokens=64, seqs=4)
