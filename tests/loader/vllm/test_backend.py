@@ -24,7 +24,7 @@ vllm = pytest.importorskip("vllm")
 # Before the rest of vLLM, whose modules ask for the platform as they load.
 vllm_worker = importlib.import_module("support.vllm_worker")
 
-from vllm.distributed import init_distributed_environment, initialize_model_parallel
+from vllm import distributed
 from vllm.model_executor.layers.attention import Attention
 from vllm.model_executor.layers.attention.chunked_local_attention import (
     create_chunked_local_attention_backend,
@@ -304,22 +304,28 @@ FAMILIES = {
     "LlamaForCausalLM": {"model_type": "llama", "dtype": "float32"},
     "Gemma2ForCausalLM": {"model_type": "gemma2", "sliding_window": WINDOW, "query_pre_attn_scalar": 24},
     "GptOssForCausalLM": {"model_type": "gpt_oss", "sliding_window": WINDOW, "num_local_experts": 4},
+    "Qwen3NextForCausalLM": {"model_type": "qwen3_next", "num_hidden_layers": 4, "num_experts": 16},
 }
 
 
 @pytest.mark.parametrize("architecture", FAMILIES)
-def test_init_describes_the_layers_that_vllm_makes(start, tmp_path, architecture):
+def test_init_describes_the_layers_that_vllm_makes(start, tmp_path, request, architecture):
     model = MODEL | FAMILIES[architecture] | {"architectures": [architecture]}
     config = vllm_worker.configure(tmp_path / "model", model)
     # First, because vLLM alters transformers' classes as it makes a model.
     result = CliRunner().invoke(main, ["init", str(tmp_path / "model"), "--engine", "vllm", "--out", "-"])
     assert result.exit_code == 0, result.output
     with vllm_worker.loading(config):
-        if not torch.distributed.is_initialized():
-            init_distributed_environment(1, 0, f"file://{tmp_path}/store", 0, "gloo")
-            initialize_model_parallel()
+        distributed.init_distributed_environment(1, 0, f"file://{tmp_path}/store", 0, "gloo")
+        request.addfinalizer(distributed.destroy_distributed_environment)
+        distributed.initialize_model_parallel()
+        request.addfinalizer(distributed.destroy_model_parallel)
         with torch.device("meta"):
             modules = [module for module in initialize_model(config).modules() if isinstance(module, Attention)]
+        vllm_worker.HostPlatform.update_block_size_for_backend(config)
+    # A hybrid's blocks are as large as its recurrent state.
+    assert config.cache_config.block_size % 16 == 0
+    assert (config.cache_config.block_size > 16) == config.model_config.is_hybrid
     assert {module.backend for module in modules} == {AttentionBackendEnum.CUSTOM}
     written = tomllib.loads(result.stdout)["ops"].values()
     assert {str(module.dtype) for module in modules} == {f"torch.{op['dtype']}" for op in written}
