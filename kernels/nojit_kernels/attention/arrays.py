@@ -1,5 +1,6 @@
 """The parts that the attention ops' signatures share."""
 
+import functools
 from typing import Any
 
 from nojit_aot import Array, Rule, Scalar, Size, Stage, Stages, Sym, element, expr_of, minimum, symbols
@@ -10,6 +11,7 @@ from nojit_kernels.attention.triton.capacity import step_shapes
 def stages(index_arrays: tuple[str, ...], rows: str) -> Stages[Any]:
     """Declare that `schedule` takes the `index_arrays`. `rows` is the axis that counts the op's queries."""
 
+    @functools.cache
     def declare(params: AttentionParams) -> Stage | None:
         shapes = step_shapes(params, *symbols(f"max_{rows} max_seqs max_pages_per_seq"))
         state = (Array(name, "int32", tuple(map(expr_of, shape))) for name, shape in shapes.items())

@@ -1,5 +1,7 @@
 """`paged_attention`: one query for each sequence, over the classic vLLM cache."""
 
+import functools
+
 from nojit_aot import Array, Op, Signature, symbols
 from nojit_kernels.attention import accuracy, arrays, reference
 from nojit_kernels.attention.pallas import fits_tpu
@@ -8,6 +10,7 @@ from nojit_kernels.attention.testing.batches import example
 from nojit_kernels.attention.triton import TUNER
 
 
+@functools.cache
 def signature(params: PagedParams) -> Signature:
     (seqs,) = symbols("seqs")
     k_shape = ("num_pages", params.kv_heads, params.head_dim // params.key_pack, params.page_size, params.key_pack)

@@ -1,5 +1,7 @@
 """`ragged_paged_attention`: write the new keys and values into the paged cache, then attend."""
 
+import functools
+
 from nojit_aot import Array, Op, Rule, Signature, element, symbols
 from nojit_kernels.attention import accuracy, arrays, reference
 from nojit_kernels.attention.pallas import fits_tpu
@@ -8,6 +10,7 @@ from nojit_kernels.attention.testing.batches import example
 from nojit_kernels.attention.triton import TUNER
 
 
+@functools.cache
 def signature(params: RaggedParams) -> Signature:
     (seqs,) = symbols("seqs")
     live = element("distribution", 2)

@@ -1,5 +1,7 @@
 """`ragged_paged_attention_readonly`: attend over a cache that is already written, with keys and values apart."""
 
+import functools
+
 from nojit_aot import Array, Op, Rule, Signature, element, symbols
 from nojit_kernels.attention import accuracy, arrays, reference
 from nojit_kernels.attention.pallas import fits_tpu
@@ -8,6 +10,7 @@ from nojit_kernels.attention.testing.batches import example
 from nojit_kernels.attention.triton import TUNER
 
 
+@functools.cache
 def signature(params: ReadonlyParams) -> Signature:
     (seqs,) = symbols("seqs")
     pages_shape = ("num_pages", params.page_size, params.kv_heads, params.head_dim)

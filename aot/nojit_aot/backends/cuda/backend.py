@@ -1,5 +1,7 @@
 """The CUDA back end: a bucket becomes a launch plan and its cubins."""
 
+import functools
+import json
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -13,6 +15,16 @@ from nojit_aot.spec import OpSpec
 
 # The GPU memory needed to check an example, as a multiple of its largest array.
 _EXAMPLE_COPIES = 8
+
+
+def _draft(traced: Product) -> Draft:
+    """Decode a trace's draft. Most buckets of an op have the same one, and decoding is most of an unchanged build."""
+    return _decode_draft(json.dumps(traced.facts["draft"]))
+
+
+@functools.lru_cache(maxsize=1024)
+def _decode_draft(text: str) -> Draft:
+    return decode(Draft, json.loads(text))
 
 
 class _Cuda:
@@ -32,12 +44,11 @@ class _Cuda:
         raise ValueError(f"{spec.target} runs an op on one device; move this key to an `on.tpu` or `on.cpu` table")
 
     def compilations(self, spec: OpSpec, traced: Product, lower_only: bool) -> list[Compilation]:
-        launches = decode(Draft, traced.facts["draft"]).launches
-        return [Compilation((spec, launch.key), launch.key, imports_op=True) for launch in launches]
+        return [Compilation((spec, launch.key), launch.key, imports_op=True) for launch in _draft(traced).launches]
 
     def link(self, traced: Product, compiled: Sequence[Product]) -> Artifact:
         kernels = [decode(CompiledKernel, product.facts) for product in compiled]
-        return Artifact(plan=decode(Draft, traced.facts["draft"]).finish(kernels))
+        return Artifact(plan=_draft(traced).finish(kernels))
 
     def requirements(self, entry: TargetEntry) -> set[str]:
         return set()
