@@ -37,7 +37,8 @@ def on(*cases):
 @functools.cache
 def attention(kind, case):
     kernel = "paged_attention" if case == "alibi" else "ragged_paged_attention_readonly"
-    buckets = {"seqs": 4, "pages_per_seq": 80} | ({} if case == "alibi" else {"tokens": 2048})
+    tokens = 64 if kind == "cpu" else 2048  # which on CUDA has the large KV tiles
+    buckets = {"seqs": 4, "pages_per_seq": 80} | ({} if case == "alibi" else {"tokens": tokens})
     return Backend(kind, kernel, buckets, against_jit=False, **SHAPE | OPTIONS[case])
 
 
