@@ -10,6 +10,10 @@ from nojit import binding
 from nojit.errors import ArgumentError, naming_errors
 from nojit.format.signature import Signature
 from nojit.format.stage import Stage
+from nojit.stats import CallCounter
+
+# For a step that was made while a framework traced.
+_UNCOUNTED = CallCounter()
 
 
 class Step:
@@ -27,6 +31,8 @@ class Step:
         self.captured: dict[str, int] = {}
         # On CUDA under `load(check=True)`: the scheduled arrays, on the host.
         self.to_check: dict[str, Any] | None = None
+        # On CUDA, counts its layers for `stats()`.
+        self.counter = _UNCOUNTED
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         """Run one layer. It takes the op's other arguments, and returns the op's results."""

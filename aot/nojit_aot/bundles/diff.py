@@ -23,12 +23,10 @@ def changes(old: Index, new: Index) -> Iterator[str]:
         before, after = old[target], new[target]
         toolchain = list(_changed_values(before.fingerprint, after.fingerprint))
         yield from (f"{target}: toolchain: {edit}" for edit in toolchain)
-        if before.built_with and after.built_with:
+        if (was := before.built_with) and (now := after.built_with):
             # A package that came or went did so with its ops, which get their own lines.
-            kept = before.built_with.keys() & after.built_with.keys()
-            versions = _changed_values(
-                *({name: it.built_with[name] for name in sorted(kept)} for it in (before, after))
-            )
+            kept = sorted(was.keys() & now.keys())
+            versions = _changed_values({name: was[name] for name in kept}, {name: now[name] for name in kept})
             yield from (f"{target}: built with: {edit}" for edit in versions if edit not in toolchain)
         yield from (f"{target}: {line}" for line in _added_and_removed(before.ops, after.ops, "op "))
         for name in sorted(before.ops.keys() & after.ops.keys()):

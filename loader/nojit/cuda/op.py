@@ -41,11 +41,9 @@ class CudaOp(PlannedOp):
             if sys.modules.get(framework) is not None:
                 importlib.import_module(f"nojit.cuda.{framework}_calls")
 
-    def _open_stage(self, entry: OpEntry) -> "CudaOp":
+    def _open_stage(self, name: str, entry: OpEntry) -> "CudaOp":
         # The step checks the values itself.
-        return CudaOp(
-            self.name, entry, self._cubins, self._fingerprint, self.device, self.options._replace(check=False)
-        )
+        return CudaOp(name, entry, self._cubins, self._fingerprint, self.device, self.options._replace(check=False))
 
     def _dispatch(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         given = (*args, *kwargs.values())

@@ -18,17 +18,18 @@ from nojit.step import Stages, Step
 class PlannedStages(Stages):
     def __init__(
         self, op: LoadedOp, entry: OpEntry, stage: Stage, stats: CallStats, check: bool,
-        open_op: Callable[[OpEntry], LoadedOp],
+        open_op: Callable[[str, OpEntry], LoadedOp],
     ) -> None:  # fmt: skip
         super().__init__(op, stage)
         self._stats, self._check = stats, check
-        self._schedule = open_op(_stage_entry(entry, self._schedule_signature, 0))
-        self._layer = open_op(_stage_entry(entry, self._layer_signature, 1))
+        self._schedule = open_op(f"{op.name}.schedule", _stage_entry(entry, self._schedule_signature, 0))
+        self._layer = open_op(op.name, _stage_entry(entry, self._layer_signature, 1))
 
     def run_layer(self, step: Step, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if step.to_check is not None:
             self._check_values(step, step.to_check, args, kwargs)
         results = self._layer(*step.arrays, *args, **step.sizes, **kwargs)
+        step.counter.calls += 1
         if step.captured != step.sizes and _is_capturing(step.arrays[0]):
             # The graph's kernels would run past the ends of these arrays if the step were refilled with more.
             step.captured = dict(step.sizes)
@@ -40,7 +41,7 @@ class PlannedStages(Stages):
             arguments |= {array.name: tensor for array, tensor in zip(self._stage.state, step.arrays, strict=True)}
         step.arrays = _as_tuple(self._schedule(**arguments))
         step.to_check = _on_host({name: named[name] for name in self._stage.arrays}) if self._check else None
-        self._stats.counter(values, bucket).calls += 1
+        step.counter = self._stats.counter(values, bucket)
 
     def _check_values(self, step: Step, held: dict[str, Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         """Check the op's rules. That waits for a layer, since they may need the size of its cache."""

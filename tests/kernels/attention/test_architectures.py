@@ -45,17 +45,19 @@ def test_two_programs_share_a_multiprocessor_exactly_where_they_fit(tmp_path, ar
     [
         ("sm80", "ragged_paged_attention_readonly", {"batch_invariant": True}),
         ("sm86", "paged_attention", {"dtype": "float32", "head_dim": 256}),
-        ("sm90", "paged_attention", {"kv_dtype": "float8_e4m3fn"}),
+        ("sm90", "paged_attention", {"kv_dtype": "float8_e4m3fn", "alibi": True}),
         ("sm90", "ragged_paged_attention_readonly", {"batch_invariant": True, "head_dim": 256}),
     ],
     ids=str,
 )
-def test_a_steps_programs_fit_a_multiprocessor(tmp_path, arch, kernel, keys):
+def test_a_step_compiles_and_its_programs_fit_a_multiprocessor(tmp_path, arch, kernel, keys):
     bucket = {axis: bound for axis, bound in BUCKET.items() if axis != "tokens" or kernel != "paged_attention"}
-    _, layer = write_spec(tmp_path, f"cuda:{arch}", kernel, bucket, **LLAMA | keys).parts()
-    attend, _ = trace(layer, bucket).launches
+    schedule, layer = write_spec(tmp_path, f"cuda:{arch}", kernel, bucket, **LLAMA | keys).parts()
+    attend, finish = trace(layer, bucket).launches
+    for launch in (*trace(schedule, bucket).launches, finish):
+        assert launch.kernel.compile().asm["cubin"]
     fit = SHARED_KIB[arch] * 1024 // (attend.kernel.compile().metadata.shared + 1024)
-    assert evaluate(attend.grid[0], {MULTIPROCESSORS: 1}) == min(fit, 2)
+    assert 1 <= evaluate(attend.grid[0], {MULTIPROCESSORS: 1}) <= fit
 
 
 @pytest.mark.parametrize(

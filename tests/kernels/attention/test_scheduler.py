@@ -213,6 +213,12 @@ def test_a_split_is_chosen_for_a_sequence_past_the_first_block():
     assert len(scheduled([0] * 300 + [16], [0] * 300 + [32768]).prefills) == PROGRAMS // SHAPE["kv_heads"]
 
 
+def test_alibi_shares_nothing():
+    prefixes = [[(0, 1024)]] * 4
+    assert keys_read(scheduled([], [1030] * 4, prefixes, step=True)) == 1024 + 4 * 6
+    assert keys_read(scheduled([], [1030] * 4, prefixes, step=True, alibi=True)) == 4 * 1030
+
+
 def test_the_classic_ops_padding_takes_no_programs():
     assert scheduled([], [1024] + [0] * 7).ranges == scheduled([], [1024]).ranges
 

@@ -53,7 +53,7 @@ def test_a_step_serves_many_layers_and_keeps_its_own_copy_of_the_batch(ops, devi
         results = step(*layer, k_scale=scale)
         assert results[1] is layer[3]
         ops.assert_right("attention", arguments | {"k_scale": scale}, map(to_numpy, results))
-    assert op.stats()["sizes"]["tokens"][0][0] == 20
+    assert op.stats()["sizes"]["tokens"] == [[20, 3]]
 
 
 def test_a_refilled_step_takes_any_batch_that_fits_its_bucket(ops, device):
@@ -152,6 +152,17 @@ def test_on_cuda_a_layer_launches_no_scheduler_and_a_refill_keeps_the_addresses(
     assert [launch.name for launch in fake_driver.launches] == [*SCHEDULE_KERNELS, "write", "attend", "finish"]
     op.schedule(*next(split(cuda.example("attention", seqs=4), faked)), tokens=31, out=step)
     assert [array.data_ptr() for array in step.arrays] == addresses
+
+
+def test_on_cuda_layers_are_counted_and_named_in_a_profile(cuda, fake_driver):
+    op, (indices, layer) = cuda.load("attention"), split(cuda.example("attention"), faked)
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+        step = op.schedule(*indices, tokens=20)
+        for _ in range(3):
+            step(*layer)
+    names = [event.name for event in profile.events() if op.name in event.name]
+    assert names == [f"{op.name}.schedule", *[op.name] * 3]
+    assert op.stats()["sizes"]["tokens"] == [[20, 3]]
 
 
 def test_a_step_is_not_refilled_past_the_rows_of_a_captured_layer(cuda, fake_driver, monkeypatch):

@@ -175,7 +175,11 @@ def _schedule(gpu: Gpu, params: AttentionParams, config: Config, batch: _Batch, 
     sort_keys, sorted_seqs, shared_ends = (gpu.empty((lanes,), "int32") for _ in range(3))
     spans, sorted_starts = gpu.empty((capacity.spans, SPAN_RECORD.value), "int32"), gpu.empty((batch.seqs,), "int32")
     partial_tiles = gpu.empty((capacity.scheduler.records,), "int32")
-    sharing = config.segment_keys if config.batch_invariant else config.kv_tokens, config.decode_tokens
+    # ALiBi would need each row's position, so no sequence may share.
+    sharing = (
+        config.segment_keys if config.batch_invariant else config.kv_tokens,
+        0 if config.alibi else config.decode_tokens,
+    )
 
     scheduler.sort_sequences[(maximum(batch.seqs, 1),)](
         *batch, *sharing, step.tables, step.tables.stride(0), step.work, spans, sort_keys, sorted_starts, lanes,

@@ -33,8 +33,7 @@ def shareable_keys(lengths: Lengths, sharing: Sharing, config: tl.constexpr) -> 
     """Return the range of keys that a sequence may share, or 0 and 0. All its queries see them, so none is masked."""
     begin = tl.cdiv(first_visible(lengths.kv_len - 1, config), sharing.unit_keys) * sharing.unit_keys
     end = tl.maximum(lengths.kv_len - lengths.q_len, 0) // sharing.unit_keys * sharing.unit_keys
-    # ALiBi would need each row's position.
-    shares = (lengths.q_len > 0) & (2 * lengths.q_len <= sharing.tile_tokens) & (begin < end) & (not config.alibi)
+    shares = (lengths.q_len > 0) & (2 * lengths.q_len <= sharing.tile_tokens) & (begin < end)
     if config.batch_invariant:
         shares &= begin == 0  # or the keys before `begin` could lie in two segments
     return tl.where(shares, begin, 0), tl.where(shares, end, 0)
