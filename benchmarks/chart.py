@@ -13,7 +13,7 @@ def main(figures: Path, chart: Path) -> None:
     name, results = next(iter(run["ops"].items()))
     groups = {workload: [row] for workload, row in results["workloads"].items()}
     groups |= {workload: [row] for workload, row in results.get("shared", {}).items()}
-    groups |= {f"{len(steps)} of {log}": steps for log, steps in results["samples"].items()}
+    groups |= {f"{len(steps)} samples of {log}": steps for log, steps in results["samples"].items()}
     ratios = [
         statistics.geometric_mean(row["FlashAttention-3"] / row["nojit"] for row in rows) for rows in groups.values()
     ]
