@@ -46,6 +46,8 @@ _READONLY = (
     ("float16", 8, 1, 256, 16, {}),
     ("bfloat16", 8, 1, 128, 32, _FP8 | _WINDOW),
     ("bfloat16", 9, 3, 80, 24, {}),
+    ("bfloat16", 8, 2, 128, 16, {"causal": False}),
+    ("bfloat16", 8, 2, 128, 16, _WINDOW | {"batch_invariant": True}),
 )
 _PAGED = (
     ("bfloat16", 28, 4, 128, 128, {"x": 128, "alibi": True}),
@@ -55,6 +57,8 @@ _PAGED = (
     ("bfloat16", 8, 1, 64, 16, {"alibi": True}),
     ("float16", 28, 4, 112, 32, _WINDOW),
     ("float32", 9, 3, 96, 8, {}),
+    ("bfloat16", 8, 2, 128, 128, _FP8 | {"x": 128}),
+    ("bfloat16", 8, 2, 128, 16, _FP8),
 )
 _DECODE_BUCKET = {"seqs": (8,), "pages_per_seq": (32,)}
 _BUCKET = {"tokens": (36,), **_DECODE_BUCKET}

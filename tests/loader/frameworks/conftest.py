@@ -3,6 +3,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import torch
 
 import nojit
 from nojit import binding
@@ -64,3 +65,14 @@ def fake_driver(cuda, monkeypatch):
 
     capability = divmod(int(cuda.target.removeprefix("cuda:sm")), 10)
     return FakeDriver(capabilities=[capability] * 2).install(monkeypatch)
+
+
+@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def device(request):
+    torch.compiler.reset()
+    return request.param
+
+
+@pytest.fixture
+def ops(device, ops_for, request):
+    return ops_for("cpu") if device == "cpu" else request.getfixturevalue("cuda")

@@ -19,17 +19,6 @@ LAYER = ["queries", "keys", "values", "kv_cache"]
 SCHEDULE_KERNELS = ["sort_sequences", "compare_neighbours", "build_tree", "schedule_spans", "describe_tokens"]
 
 
-@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
-def device(request):
-    torch.compiler.reset()
-    return request.param
-
-
-@pytest.fixture
-def ops(device, ops_for, request):
-    return ops_for("cpu") if device == "cpu" else request.getfixturevalue("cuda")
-
-
 def split(arguments, convert):
     return ([convert(arguments[name].copy()) for name in names] for names in (INDICES, LAYER))
 

@@ -17,17 +17,6 @@ pytestmark = pytest.mark.xdist_group("frameworks")
 NAMES = ["attention", "mask", "nsa"]
 
 
-@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
-def device(request):
-    torch.compiler.reset()
-    return request.param
-
-
-@pytest.fixture
-def ops(device, ops_for, request):
-    return ops_for("cpu") if device == "cpu" else request.getfixturevalue("cuda")
-
-
 def tensors(arguments, device):
     return {name: to_torch(value, device) for name, value in arguments.items()}
 
