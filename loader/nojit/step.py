@@ -156,7 +156,7 @@ class HeldStages(Stages):
 
 def _is_compiling() -> bool:
     torch = sys.modules.get("torch")
-    return torch is not None and bool(torch.compiler.is_compiling())
+    return torch is not None and bool(torch.compiler.is_dynamo_compiling())
 
 
 def _name_plainly(signature: Signature, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:

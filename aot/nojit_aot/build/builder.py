@@ -47,6 +47,8 @@ class Builder:
                 from nojit_aot.workers.cluster import ClusterWorkers
             self._cluster = ClusterWorkers(scheduler)
         self.runner = Runner(self._pool, self._cluster, Store(cache), progress)
+        # The compile jobs of each finished trace, by its key.
+        self._compiles: dict[str, list[BuildJob]] = {}
 
     def close(self) -> None:
         """Stop the workers."""
@@ -68,7 +70,9 @@ class Builder:
         jobs: list[BuildJob] = []
         for spec, variant, trace in buckets:
             with contextlib.suppress(Error):
-                jobs += self.jobs.compiles(spec, variant, self.runner[trace])
+                if trace.key not in self._compiles:
+                    self._compiles[trace.key] = self.jobs.compiles(spec, variant, self.runner[trace])
+                jobs += self._compiles[trace.key]
         return jobs
 
     def parts(self, bucket: Bucket) -> list[Bucket]:

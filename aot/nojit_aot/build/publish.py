@@ -2,6 +2,7 @@
 
 import contextlib
 import fcntl
+import functools
 import os
 import re
 from collections.abc import Iterable, Iterator, Mapping
@@ -26,7 +27,7 @@ def check_folder(folder: Path) -> set[str]:
     if not (folder / INDEX_NAME).exists():
         return set()
     try:
-        return {blob.sha256 for blob in _blobs_of(Index(folder).values())}
+        return set(_blob_hashes(folder, Index(folder).digest))
     except Error as error:
         # Without a journal, no later build could tell that the blobs are a bundle's.
         unlisted = (folder / BLOBS).is_dir() and not (folder / _JOURNAL).exists()
@@ -82,6 +83,12 @@ def _remove_stale_blobs(folder: Path) -> None:
 
 def _write_journal(folder: Path, hashes: set[str]) -> None:
     _replace(folder, _JOURNAL, "\n".join(sorted(hashes)).encode())
+
+
+@functools.lru_cache(maxsize=1)
+def _blob_hashes(folder: Path, digest: str) -> frozenset[str]:
+    """Return the hashes that the index with this `digest` names. A build asks several times, and decoding is slow."""
+    return frozenset(blob.sha256 for blob in _blobs_of(Index(folder).values()))
 
 
 def _blobs_of(targets: Iterable[TargetEntry]) -> set[Blob]:

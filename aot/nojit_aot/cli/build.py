@@ -1,6 +1,7 @@
 """`nojit build`."""
 
 import contextlib
+import gc
 import time
 from collections.abc import Iterator
 from pathlib import Path
@@ -53,6 +54,7 @@ def build(
     no_cache: bool,
 ) -> None:
     """Compile manifests and recordings, by default those in shapes/, into a bundle."""
+    gc.set_threshold(100_000)  # nearly all that a build allocates lives to its end
     started = time.monotonic()
     specs = read_manifests(manifests or [Path("shapes")], targets)
     with show_progress() as report:

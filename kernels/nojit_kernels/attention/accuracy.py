@@ -6,7 +6,6 @@ A norm over the whole output would miss a wrong long decode, since a mean over n
 import math
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 from numpy.typing import NDArray
 
@@ -52,6 +51,8 @@ def _row_tolerance(params: AttentionParams) -> float:
 
 def _output_errors(params: AttentionParams, found: NDArray[Any], expected: NDArray[Any]) -> tuple[Any, Any, Any]:
     """Return the error, the expected norm and the limit, each [tokens, q_heads]. A zero row must be exactly zero."""
+    import ml_dtypes  # imported late, since it is slow to import and a cached build needs none of it
+
     error, size = (np.sqrt(np.einsum("thd,thd->th", rows, rows)) for rows in (expected - found, expected))
     # Outputs this small underflow: gradually in float16, and perhaps straight to zero in the other dtypes.
     underflow = max(float(ml_dtypes.finfo(params.dtype).smallest_subnormal), 2.0**-126) * math.sqrt(params.head_dim)

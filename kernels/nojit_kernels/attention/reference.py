@@ -3,7 +3,6 @@
 from collections.abc import Callable, Iterator
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 from numpy.typing import NDArray
 
@@ -17,6 +16,8 @@ Reader = Callable[[Array, Array], tuple[Array, Array]]
 
 
 def quantize(array: Array, scale: float, dtype: Any) -> Array:
+    import ml_dtypes  # imported late, since it is slow to import and a cached build needs none of it
+
     largest = float(ml_dtypes.finfo(dtype).max)
     return np.clip(array.astype(np.float32) / np.float32(scale), -largest, largest).astype(dtype)
 

@@ -38,6 +38,8 @@ class _BatchBuilder:
         sizes: Mapping[str, int] | None,
         prefixes: Prefixes,
     ) -> "_BatchBuilder":
+        import ml_dtypes  # noqa: F401 (gives NumPy the names of bfloat16 and fp8; late, since it is slow to import)
+
         numbers = number_pages(kv_lens, prefixes, params.page_size)
         needed = {"tokens": sum(q_lens), "seqs": len(q_lens), "pages_per_seq": max(map(len, numbers), default=0)}
         needed["num_pages"] = max((int(row.max(initial=-1)) for row in numbers), default=-1) + 2
