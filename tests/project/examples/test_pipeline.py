@@ -39,6 +39,7 @@ def script(tmp_path):
 
 
 def test_from_record_to_serve(script, tmp_path):
+    pytest.importorskip("torch")  # for the stand-in server's tensors
     repository = tmp_path / "repository"
     assert "shapes/server.toml has 1 kernels" in script("record.sh")
     assert "have the JIT's machine code" in script("build.sh")
