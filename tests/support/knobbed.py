@@ -8,7 +8,7 @@ import numpy as np
 import triton
 import triton.language as tl
 
-from nojit_aot import Array, Op, Signature, Tuner, cdiv
+from nojit_aot import Array, Op, Signature, Stage, Stages, Tuner, cdiv
 
 KNOBS = {"warps": (4, 2, 8), "block": (8, 16, 3), "idle": (0, 1)}
 
@@ -35,7 +35,7 @@ def knobs(params, arch, bucket):
     return json.loads(os.environ.get("KNOBBED_KNOBS", "null")) or KNOBS
 
 
-def host(gpu, params, *, x, out):
+def host(gpu, params, *, x, out, like=None):
     rows, block = x.shape[0], gpu.tuning.get("block", 8)
     factor = gpu.tuning.get("factor", float(os.environ.get("KNOBBED_FACTOR", 2)))
     idle, warps = gpu.tuning.get("idle", 0), gpu.tuning.get("warps", 4)
@@ -55,6 +55,31 @@ DOUBLE = Op(
     tuner=Tuner(knobs=f"{__name__}:knobs"),
 )
 UNTUNABLE = dataclasses.replace(DOUBLE, tuner=None)
+
+
+def schedule(gpu, params, *, x, held, **sizes):
+    double[(cdiv(x.shape[0], 8),)](x, held, x.shape[0], 8, 1.0, 0, num_warps=1)
+
+
+def layer(gpu, params, *, held, out, like, **sizes):
+    """It has twice the warps of a single call, and does not compile with the block of 16."""
+    rows, block, warps = out.shape[0], gpu.tuning.get("block", 8), gpu.tuning.get("warps", 4)
+    double[(cdiv(rows, block),)](held, out, rows, 17 if block == 16 else block, 2.0, 0, num_warps=2 * warps)
+
+
+STAGED = dataclasses.replace(
+    DOUBLE,
+    signature=lambda params: dataclasses.replace(
+        DOUBLE.signature(params), arrays=tuple(Array(name, "float32", ("rows", 32)) for name in ("x", "like"))
+    ),
+    reference=lambda params, x, like: (x * 2,),
+    example=lambda params, sizes, rng: dict.fromkeys(("x", "like"), DOUBLE.example(params, sizes, rng)["x"]),
+    stages=Stages(
+        lambda params: Stage(("x",), (Array("held", "float32", ("max_rows", 32)),)),
+        f"{__name__}:schedule",
+        f"{__name__}:layer",
+    ),
+)
 
 # The first does not compile.
 _CONFIGS = [triton.Config({"block": block}, num_warps=warps) for block, warps in ((3, 4), (8, 4), (16, 2), (8, 8))]

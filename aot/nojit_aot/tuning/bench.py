@@ -1,6 +1,8 @@
 """Check and time programs on the GPU. They run through the loader, as they will in a server."""
 
 import functools
+import itertools
+import math
 import pkgutil
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -23,6 +25,8 @@ from nojit_aot.verify import parity
 
 # Shorter than a benchmark's: a search takes thousands of them, and needs only ratios.
 _BURST_US, _REST_S = 600, 0.0005
+# For the steps of all programs that are timed together. Each holds a copy of its page table.
+_STEP_BYTES = 2 << 30
 
 
 class Bench:
@@ -55,25 +59,32 @@ class Bench:
         return tuple(checked), tuple(timed)
 
     def check(self, spec: OpSpec, bucket: dict[str, int], program: Program) -> str | None:
-        """Say how the program's results differ from the reference's, or return None."""
+        """Say how the program's results differ from the reference's, as one call or as a step, or return None."""
         op = _open(spec, program)
-        for name in self._batches[spec.name, spec.bounds(bucket)].checked:
+        ways = (False, True) if op.can_schedule else (False,)
+        for name, as_step in itertools.product(self._batches[spec.name, spec.bounds(bucket)].checked, ways):
             arguments, expected = self._examples[spec.name, name]
             tensors = {key: to_torch(value, self.device) for key, value in arguments.items()}
-            results = op(**tensors | self._poisoned_outputs(spec, arguments))
-            found = tuple(map(to_numpy, as_tuple(results)))
+            call = _scheduled_layer(spec, op, tensors) if as_step else functools.partial(op, **tensors)
+            found = tuple(map(to_numpy, as_tuple(call(**self._poisoned_outputs(spec, arguments)))))
             if problems := parity.inaccuracies(spec, found, expected):
-                return f"on {name}, {'; '.join(problems)}"
+                return f"on {name}{' as a step' if as_step else ''}, {'; '.join(problems)}"
         return None
 
     def time(self, spec: OpSpec, bucket: dict[str, int], programs: Sequence[Program], rounds: int) -> list[Samples]:
+        """Return each program's times. If the op has `schedule`, a batch counts twice: as one call, and as a layer."""
         ops = [_open(spec, program) for program in programs]
         samples: list[Samples] = [[] for _ in ops]
         for make in self._batches[spec.name, spec.bounds(bucket)].timed.values():
             inputs = make(self.device)
-            calls = {at: [functools.partial(op, **arguments) for arguments in inputs] for at, op in enumerate(ops)}
-            for at, times in timing.samples_us(calls, 1 + rounds, _BURST_US, _REST_S).items():
-                samples[at].append(times[1:])  # a graph's first replay also uploads it
+            ways = [[[functools.partial(op, **arguments) for arguments in inputs] for op in ops]]
+            if ops[0].can_schedule:
+                step_bytes = sum(array.nbytes for array in _scheduled_layer(spec, ops[0], inputs[0]).func.arrays)
+                fitting = inputs[: math.ceil(_STEP_BYTES / (step_bytes * len(ops)))]
+                ways.append([[_scheduled_layer(spec, op, arguments) for arguments in fitting] for op in ops])
+            for calls in ways:
+                for at, times in timing.samples_us(dict(enumerate(calls)), 1 + rounds, _BURST_US, _REST_S).items():
+                    samples[at].append(times[1:])  # a graph's first replay also uploads it
         return samples
 
     def _poisoned_outputs(self, spec: OpSpec, arguments: Arguments) -> dict[str, Any]:
@@ -108,6 +119,12 @@ def batches_of(spec: OpSpec, bucket: Mapping[str, int], steps: Sequence[Any]) ->
         {str(each): functools.partial(example, each) for each in (least, most)},
         {str(each): functools.partial(copies, each) for each in (middle, most)},
     )
+
+
+def _scheduled_layer(spec: OpSpec, op: LoadedOp, arguments: Arguments) -> Any:
+    """Schedule the `arguments` of a single call. Return the step, as a `functools.partial` with a layer's arguments."""
+    scheduled, per_layer = parity.split_arguments(spec, arguments)
+    return functools.partial(op.schedule(**scheduled), **per_layer)
 
 
 def _open(spec: OpSpec, program: Program) -> LoadedOp:

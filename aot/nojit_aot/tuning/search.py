@@ -95,9 +95,10 @@ def finalists(winners: Sequence[Knobs]) -> tuple[Knobs, ...]:
 
 
 def program_of(trial: Bucket, builder: Builder) -> Program | str:
-    """Assemble a candidate whose compiles have run, or say why it failed."""
+    """Assemble a candidate whose compiles have run, with its `schedule` and its layer, or say why it failed."""
+    parts = builder.parts(trial)
     try:
-        entry = builder.entry(trial.spec.only(trial.variant), [trial])
+        entry = builder.entry(trial.spec.only(trial.variant), [trial], [parts] if parts else None)
     except Error as error:
         return reason_of(error)
     cubins = {kernel.cubin: builder.runner.contents[kernel.cubin] for kernel in entry.kernels()}
@@ -188,6 +189,7 @@ class _Tuner:
 
     def _compile(self, trials: dict[BucketSearch, list[Bucket]]) -> None:
         buckets = [bucket for candidates in trials.values() for bucket in candidates]
+        buckets += [part for bucket in buckets for part in self._builder.parts(bucket)]
         self._builder.runner.run((bucket.trace for bucket in buckets), keep_going=True)
         self._builder.runner.run(self._builder.compiles(buckets), keep_going=True)
 

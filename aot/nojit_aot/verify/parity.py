@@ -126,7 +126,7 @@ def step_runner(spec: OpSpec, op: LoadedOp) -> Runner:
     """Return a runner that schedules a step of the loaded `op`, and then calls one layer."""
 
     def call(**arguments: Any) -> Any:
-        scheduled, per_layer = _split_arguments(spec, arguments)
+        scheduled, per_layer = split_arguments(spec, arguments)
         return op.schedule(**scheduled)(**per_layer)
 
     return backend_of(spec.target.platform).runner(call)
@@ -141,14 +141,14 @@ def step_jit_runner(
     schedule, layer = (runner_of(part, variant) for part in parts)
 
     def run(arguments: Mapping[str, Any]) -> Results:
-        scheduled, per_layer = _split_arguments(spec, arguments)
+        scheduled, per_layer = split_arguments(spec, arguments)
         state = schedule(scheduled | {capacity_name(axis): bound for axis, bound in variant.bucket.items()})
         return layer(dict(zip((array.name for array in parts[0].signature.results), state, strict=True)) | per_layer)
 
     return run
 
 
-def _split_arguments(spec: OpSpec, arguments: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
+def split_arguments(spec: OpSpec, arguments: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
     """Return the arguments of `schedule` and of a layer, given those of a single call."""
     assert spec.stage
     signature, values = (

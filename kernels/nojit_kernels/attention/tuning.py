@@ -19,6 +19,8 @@ _LOGGED_STEPS_PER_BUCKET = 5
 # Longer prefills behave alike, and only take longer to time.
 _MAX_PREFILL = 8192
 _CHECKED_TOKENS = 160
+# Such a chunk is bound by the matrix units, while all the steps that are sampled from a log may be bound by memory.
+_LONG_CHUNK, _LONG_CONTEXT = 1024, 16384
 
 _SIGNATURES: dict[type, Callable[[Any], Signature]] = {
     RaggedParams: ragged.signature,
@@ -55,6 +57,8 @@ def batches(params: AttentionParams, sizes: Mapping[str, range], steps: Sequence
     if len(timed) < _LOGGED_STEPS_PER_BUCKET:  # too few to represent the bucket
         typical = filter(is_supported, _typical_workloads(tokens, seqs, max_kv_len))
         timed += [_clip(workload, seqs, max_kv_len) for workload in typical]
+    if "tokens" in sizes and _LONG_CHUNK in tokens:
+        timed.append(_clip(Workload([_LONG_CHUNK], [_LONG_CONTEXT]), seqs, max_kv_len))
     return Batches(
         {_name(workload): functools.partial(on_host, workload) for workload in checked},
         {_name(workload): functools.partial(on_device, workload) for workload in timed},

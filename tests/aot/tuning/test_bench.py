@@ -27,15 +27,18 @@ from support.fake_gpu import FakeDriver, on_gpu
 pytestmark = pytest.mark.xdist_group("tuning")
 
 KEYS = {"dtype": "bfloat16", "q_heads": 2, "kv_heads": 1, "head_dim": 16, "page_size": 16, "softmax_scale": 0.1}
+BUCKET = {"rows": 64}
 
 
-def test_the_bench_runs_programs_through_the_loader(project, monkeypatch):
-    gpu, bucket = FakeDriver().install(monkeypatch), {"rows": 64}
+def fake_bench(project, monkeypatch):
+    """Return a bench over the fake driver, the op's spec, and its programs with four warps and with eight."""
+    gpu = FakeDriver().install(monkeypatch)
     (spec,) = read_manifest(project.manifest)
     with contextlib.closing(Builder(1, project.cache)) as builder:
-        trials = [builder.bucket(spec, Variant(bucket, tuning=knobs)) for knobs in (None, {"warps": 8})]
-        builder.runner.run(trial.trace for trial in trials)
-        builder.runner.run(builder.compiles(trials))
+        trials = [builder.bucket(spec, Variant(BUCKET, tuning=knobs)) for knobs in (None, {"warps": 8})]
+        buckets = trials + [part for trial in trials for part in builder.parts(trial)]
+        builder.runner.run(bucket.trace for bucket in buckets)
+        builder.runner.run(builder.compiles(buckets))
         programs = [program_of(trial, builder) for trial in trials]
 
     def capture(calls, repeats, pool):
@@ -53,12 +56,25 @@ def test_the_bench_runs_programs_through_the_loader(project, monkeypatch):
     monkeypatch.setattr(timing, "_pool_keeper", lambda device: types.SimpleNamespace(pool=lambda: None))
     monkeypatch.setattr(timing, "capture", capture)
     monkeypatch.setattr(timing, "replay_us", float)
+    return bench.Bench(), spec, programs
 
-    tested = bench.Bench()
-    assert tested.prepare(spec, bucket) == (("{'rows': 17}", "{'rows': 64}"), ("{'rows': 40}", "{'rows': 64}"))
+
+def test_the_bench_runs_programs_through_the_loader(project, monkeypatch):
+    tested, spec, programs = fake_bench(project, monkeypatch)
+    assert tested.prepare(spec, BUCKET) == (("{'rows': 17}", "{'rows': 64}"), ("{'rows': 40}", "{'rows': 64}"))
     # The fake driver runs nothing, so this program writes nothing.
-    assert tested.check(spec, bucket, programs[0]) == "on {'rows': 17}, out against the reference: differs"
-    assert tested.time(spec, bucket, programs, rounds=3) == [[[128] * 3] * 2, [[256] * 3] * 2]
+    assert tested.check(spec, BUCKET, programs[0]) == "on {'rows': 17}, out against the reference: differs"
+    assert tested.time(spec, BUCKET, programs, rounds=3) == [[[128] * 3] * 2, [[256] * 3] * 2]
+
+
+def test_a_steps_layer_is_checked_and_timed_too(project, monkeypatch):
+    project.declare(kernel="STAGED")
+    tested, spec, programs = fake_bench(project, monkeypatch)
+    tested.prepare(spec, BUCKET)
+    verdicts = iter([[], ["wrong"]])
+    monkeypatch.setattr(bench.parity, "inaccuracies", lambda *_: next(verdicts))
+    assert tested.check(spec, BUCKET, programs[0]) == "on {'rows': 17} as a step, wrong"
+    assert tested.time(spec, BUCKET, programs, rounds=1) == [[[128], [256]] * 2, [[256], [512]] * 2]
 
 
 def test_the_jit_gets_the_buckets_tuning(project, monkeypatch):
@@ -114,6 +130,12 @@ def test_attention_is_timed_on_decodes_prefills_and_mixes_or_on_a_log(tmp_path):
     assert timed(16, 256, log * 3) == ["1 x 1 of 7 + 1 x 1 of 9", "1 x 3 of 5"]
     assert timed(16, 2, log * 3) == ["1 x 3 of 5", *timed(16, 2, [])]
     assert timed(64, 256, log) == own
+
+
+def test_a_log_of_short_prompts_does_not_displace_the_long_chunk(tmp_path):
+    spec = attention(tmp_path, {"tokens": [256, 2048], "seqs": [8], "pages_per_seq": [512]})
+    timed = batches_of(spec, {"tokens": 2048, "seqs": 8, "pages_per_seq": 512}, [Step([300], [300])] * 9).timed
+    assert list(timed) == ["1 x 300 of 300", "1 x 1024 of 8192"]
 
 
 def test_classic_attention_is_timed_on_decodes_alone(tmp_path):

@@ -47,6 +47,13 @@ def test_a_candidate_that_does_not_compile_is_skipped_with_its_reason(tuned_once
     assert "power of 2" in tuned_once.buckets[0].skipped["block=3"]
 
 
+def test_a_candidate_whose_layer_does_not_compile_is_skipped_so_that_the_build_works(project):
+    project.declare(rows=[128], kernel="STAGED")
+    (bucket,) = project.tune()
+    assert "power of 2" in bucket.skipped["block=16"]
+    assert project.build().variants[0].tuning == {"warps": 8}
+
+
 def test_buckets_share_their_checks_and_times(tuned_once):
     """The two larger buckets have the same batches, and the idle knob gives the default's program."""
     programs = [line.split(maxsplit=2)[2] for line in tuned_once.asked("check")]
