@@ -1,33 +1,29 @@
 """Check a call once, and then run each like it as cheaply as `jax.jit` would.
 
-Python looks only at the arguments that can decide the bucket or need padding. A pytree of fixed shapes that is already
-on its devices, such as a model's weights, is *passed whole*: JAX's C++ dispatch flattens it, and asks us to check it
-only when its structure, dtypes, shapes or shardings are new.
+Python looks only at the arguments that can decide the bucket or need padding. `routes` passes the others whole.
 """
 
-import itertools
 import operator
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 from jax.sharding import Sharding
 
-from nojit.binding import bind
 from nojit.errors import ArgumentError
 from nojit.format.index import OpEntry, Variant
-from nojit.format.signature import Array
 from nojit.rules import check_values
 from nojit.stats import CallCounter, CallStats
 from nojit.xla import placement
 from nojit.xla.artifacts import Artifacts
-from nojit.xla.jax_private import DeviceArray, device_array_traits, guarded_call
-from nojit.xla.leaves import as_array, as_arrays, as_data
+from nojit.xla.jax_private import DeviceArray, device_array_traits
+from nojit.xla.leaves import as_arrays
 from nojit.xla.padding import Fit, fit_call, scalar_arrays
+from nojit.xla.routes import Route, Run, TreeChanged
 from nojit.xla.tensors import any_tensor
-from nojit.xla.trees import Nesting
+from nojit.xla.trees import Nesting, named_leaves
 
 # Each remembered call has other shapes or scalars, and each route other trees that are passed whole.
 _MAX_CALLS, _MAX_ROUTES = 4096, 16
@@ -50,15 +46,11 @@ class Callee(NamedTuple):
     check: bool
 
 
-class _TreeChanged(Exception):
-    """A tree that was to be passed whole is no longer the same, or no longer on its devices."""
-
-
 @dataclass(frozen=True)
 class _Call:
     """A checked call. Positions are in the list of its whole trees, then its other leaves, then `scalars`."""
 
-    run: Callable[..., Sequence[Any]]
+    run: Run
     values: dict[str, Any]
     positions: dict[str, int]
     scalars: list[jax.Array]
@@ -73,44 +65,36 @@ class _Call:
     counter: CallCounter
 
 
-@dataclass(frozen=True)
-class _Route:
-    """The calls that pass the same trees whole."""
-
-    # Each such tree's structure, by its name, from the call's last to its first.
-    whole: dict[str, Any]
-    # Where those trees are among the arguments.
-    whole_positions: tuple[int, ...]
-    calls: dict[tuple[Any, ...], _Call] = field(default_factory=dict)
-    guarded: dict[jax.stages.Compiled, Callable[..., Sequence[Any]]] = field(default_factory=dict)
-
-
 class Dispatcher:
     """Runs the calls of `callee` whose arguments are nested as `nesting` says."""
 
     def __init__(self, callee: Callee, nesting: Nesting) -> None:
         self.nesting, self._callee, self._signature = nesting, callee, callee.entry.signature
         self._devices = {device for sharding in callee.shardings.values() for device in sharding.device_set}
+        self._result_positions = {result.name: at for at, result in enumerate(self._signature.results)}
+        # The arrays whose values `check=True` reads.
+        self._read = {rule.array for rule in self._signature.rules if callee.check}
         # For each number of arguments, the route that such a call took last.
-        self._last_routes: dict[int, _Route] = {}
-        self._routes: dict[tuple[Any, ...], _Route] = {}
+        self._last_routes: dict[int, Route] = {}
+        self._routes: dict[tuple[Any, ...], Route] = {}
 
     def call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if route := self._last_routes.get(len(args) + len(kwargs)):
             key, leaves = _describe(route, args, kwargs)
-            if (call := route.calls.get(key)) is not None:
-                try:
-                    return self._run(call, leaves)
-                except _TreeChanged:
-                    pass
-                except (RuntimeError, ValueError) as error:
-                    # XLA refuses these before it consumes anything. The checks name the leaf.
-                    if "deleted" in str(error) or "donat" in str(error):
-                        self._check_buffers(self.nesting.leaves(args, kwargs), only_repeats="deleted" not in str(error))
-                    raise
-        if any_tensor((named := self.nesting.leaves(args, kwargs)).values()):
+            try:
+                if (call := route.calls.get(key)) is None:
+                    call, leaves = self._prepare(route, args, kwargs)
+                return self._run(call, leaves)
+            except (TreeChanged, ArgumentError):
+                pass  # nothing was consumed, and a check of every leaf names the first that is wrong
+            except (RuntimeError, ValueError) as error:
+                # XLA refuses these before it consumes anything. The checks name the leaf.
+                if "deleted" in str(error) or "donat" in str(error):
+                    self._check_buffers(self.nesting.leaves(args, kwargs), only_repeats="deleted" not in str(error))
+                raise
+        if any_tensor(self.nesting.leaves(args, kwargs).values()):
             return self.nesting.through_leaves(self._callee.call_with_tensors, args, kwargs)
-        return self._run(*self._prepare(args, kwargs, named))
+        return self._run(*self._prepare(self._route({}, {}), args, kwargs))
 
     def _run(self, call: _Call, leaves: list[Any]) -> Any:
         if self._callee.check:
@@ -132,43 +116,57 @@ class Dispatcher:
                 results[at] = placement.from_host(fit.cut(placement.to_host(results[at])), sharding)
         return call.nest(results)
 
-    def _prepare(self, args: tuple[Any, ...], kwargs: dict[str, Any], named: dict[str, Any]) -> tuple[_Call, list[Any]]:
-        """Check a call, whose leaves are `named`, in full. Remember it, and return the arguments of `_run`."""
-        callee, signature = self._callee, self._signature
-        self._check_buffers(named)
-        named = as_arrays(signature, named)
-        values = bind(signature, named)
+    def _prepare(self, route: Route, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[_Call, list[Any]]:
+        """Check all that `route` does not pass whole. Remember the call, and return the arguments of `_run`."""
+        callee, signature = self._callee, route.rest
+        others = route.others(given := self.nesting.arguments(args, kwargs))
+        self._check_buffers(named := self.nesting.leaves_of(others, signature))
+        values = route.bind(named := as_arrays(signature, named))
         executable, traced = callee.artifacts.executable(variant := callee.choose(values))
         inputs, results = fit_call(signature, values, traced)
         staged = {fit.array.name: fit for fit in inputs if self._needs_copy(fit, named[fit.array.name])}
         for fit in results:
             placement.check_resizable(fit, callee.shardings[fit.array.name])
-        given = dict(zip(self.nesting.parameters, args, strict=False), **kwargs)
-        route = self._last_routes[len(given)] = self._route_for(given, staged)
+        if more := route.more_trees(others, staged.keys() | self._read):
+            return self._prepare(self._route(given, route.whole | more), args, kwargs)
         key, leaves = _describe(route, args, kwargs)
-        names = [*route.whole, *self.nesting.names({root: given[root] for root in given if root not in route.whole})]
-        positions, groups = {name: at for at, name in enumerate(names)}, self._groups(route, inputs)
+        names = [*route.whole, *(name for name, _ in named_leaves(others))]
+        positions = {name: at for at, name in enumerate(names)}
         scalars = zip(signature.xla_scalars, scalar_arrays(signature, values), strict=True)
         call = _Call(
-            run=route.guarded.get(executable) or self._guard(route, executable, groups),
+            run=route.guarded(executable),
             values=values,
             positions={name: at for name, at in positions.items() if name not in route.whole},
             scalars=[placement.from_host(value, callee.shardings[scalar.name]) for scalar, value in scalars],
-            order=[*map(positions.__getitem__, groups), *range(len(names), len(names) + len(signature.xla_scalars))],
+            order=[
+                *map(positions.__getitem__, route.groups),
+                *range(len(names), len(names) + len(signature.xla_scalars)),
+            ],
             staged=[(positions[name], _copier(fit, named[name])) for name, fit in staged.items()],
             donated=[positions[array.name] for array in signature.results if array.name in positions],
             cut=[
-                (at, fit, placement.cut_sharding(fit, callee.shardings[fit.array.name]))
-                for at, fit in enumerate(results)
-                if fit.is_padded
+                (self._result_positions[name], fit, placement.cut_sharding(fit, callee.shardings[name]))
+                for name, fit in ((fit.array.name, fit) for fit in results if fit.is_padded)
             ],
-            nest=self.nesting.nest_function(given),
+            nest=self.nesting.nest_function(others, route.whole),
             counter=callee.stats.counter(values, variant.bucket),
         )
         if len(route.calls) >= _MAX_CALLS:
             route.calls.clear()
-        route.calls[key] = call
+        route.calls[key], self._last_routes[len(given)] = call, route
         return call, leaves
+
+    def _route(self, given: Mapping[str, Any], whole: Mapping[str, Any]) -> Route:
+        """Return the route for the arguments `given`, of which those in `whole` are passed whole."""
+        last_first = {root: at for at, root in reversed(list(enumerate(given))) if root in whole}
+        trees, positions = {root: whole[root] for root in last_first}, tuple(last_first.values())
+        if (route := self._routes.get(key := (positions, *trees.items()))) is None:
+            if len(self._routes) >= _MAX_ROUTES:
+                self._routes.clear()
+            self._routes[key] = route = Route(
+                self._callee.entry, self.nesting, self._callee.shardings, trees, positions
+            )
+        return route
 
     def _check_buffers(self, named: Mapping[str, Any], only_repeats: bool = False) -> None:
         """Refuse an array that an earlier call consumed, or that this one would both consume and read."""
@@ -201,56 +199,6 @@ class Dispatcher:
             placement.check_resizable(fit, sharding)
         return True
 
-    def _route_for(self, given: Mapping[str, Any], staged: Mapping[str, Fit]) -> _Route:
-        """Return the route that passes whole each tree that Python need not look at."""
-        entry, whole = self._callee.entry, {}
-        constant = {name for name, sizes in entry.static.items() if len(sizes) == 1}
-        read = {rule.array for rule in self._signature.rules if self._callee.check}
-
-        def is_fixed(array: Array) -> bool:
-            return all(isinstance(size, int) or size in constant for size in array.shape)
-
-        for root, group in itertools.groupby(self._signature.inputs, self.nesting.root_of):
-            arrays = list(group)
-            names = [array.name for array in arrays]
-            is_tree = len(names) > 1 and names == self.nesting.names({root: given[root]})
-            if is_tree and all(map(is_fixed, arrays)) and staged.keys().isdisjoint(names) and read.isdisjoint(names):
-                whole[root] = jax.tree.structure(given[root])
-        last_first = {root: at for at, root in reversed(list(enumerate(given))) if root in whole}
-        route = _Route({root: whole[root] for root in last_first}, tuple(last_first.values()))
-        if len(self._routes) >= _MAX_ROUTES:
-            self._routes.clear()
-        return self._routes.setdefault((route.whole_positions, *route.whole.items()), route)
-
-    def _groups(self, route: _Route, inputs: Sequence[Fit]) -> dict[str, list[Fit]]:
-        """Group the executable's arrays into the arguments of a guarded call: whole trees, and single leaves."""
-        groups: dict[str, list[Fit]] = {}
-        for fit in inputs:
-            root = self.nesting.root_of(fit.array)
-            groups.setdefault(root if root in route.whole else fit.array.name, []).append(fit)
-        return groups
-
-    def _guard(
-        self, route: _Route, executable: jax.stages.Compiled, groups: dict[str, list[Fit]]
-    ) -> Callable[..., Sequence[Any]]:
-        whole, shardings = route.whole, self._callee.shardings
-
-        def is_ready(fit: Fit, leaf: Any) -> bool:
-            leaf = as_array(fit.array, leaf)
-            is_placed = placement.is_placed(leaf, shardings[fit.array.name])
-            return is_placed and (leaf.dtype, leaf.shape) == (fit.array.dtype, fit.bucket_shape)
-
-        def check_trees(*arguments: Any) -> list[Any]:
-            flat: list[Any] = []
-            for (name, fits), given in zip(groups.items(), arguments, strict=False):
-                leaves, structure = _flatten(given)
-                if name in whole and not (structure == whole[name] and all(map(is_ready, fits, leaves))):
-                    raise _TreeChanged
-                flat += map(as_data, leaves)
-            return [*flat, *arguments[len(groups) :]]
-
-        return route.guarded.setdefault(executable, guarded_call(executable, check_trees))
-
 
 def _copier(fit: Fit, given: Any) -> Callable[[Any], Any]:
     """Return the cheapest function that gives a padded NumPy copy of arrays like `given`."""
@@ -259,10 +207,10 @@ def _copier(fit: Fit, given: Any) -> Callable[[Any], Any]:
     return fit.pad if isinstance(given, np.ndarray) else lambda array: fit.pad(placement.to_host(array))
 
 
-def _describe(route: _Route, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[tuple[Any, ...], list[Any]]:
+def _describe(route: Route, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[tuple[Any, ...], list[Any]]:
     """Return a cache key for the arguments that are not passed whole, and the whole trees followed by their leaves."""
     arguments = [*args, *kwargs.values()]
-    leaves = [arguments.pop(at) for at in route.whole_positions]
+    leaves = [arguments.pop(at) for at in route.positions]
     key: list[Any] = [*kwargs]
     for given in arguments:
         if read := _TRAITS.get(type(given)):

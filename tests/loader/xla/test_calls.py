@@ -60,7 +60,7 @@ def test_calls_that_take_turns_are_each_checked_once(store, monkeypatch):
     example = store_example(4, 3)
     calls = [lambda: store(**example), lambda: store(*example.values()), lambda: store(**example, scale=2.0)]
     expected = [call() for call in calls]
-    monkeypatch.setattr("nojit.xla.dispatch.bind", lambda *_: pytest.fail("a call was checked again"))
+    monkeypatch.setattr("nojit.xla.routes.bind", lambda *_: pytest.fail("a call was checked again"))
     for call, results in zip(calls, expected, strict=True):
         assert_results(call(), results)
 
