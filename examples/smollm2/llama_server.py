@@ -142,7 +142,7 @@ def read_model(model=MODEL):
 
 def read_requests(tokenizer, path=None, **options):
     """Return a request for each line of the file `path`."""
-    lines = Path(path or Path(__file__).with_name("prompts.txt")).read_text().splitlines()
+    lines = Path(path or Path(__file__).with_name("prompts.txt")).read_text("utf-8-sig").splitlines()
     prompts = [tokenizer.encode(CHAT.format(line)).ids for line in lines if line.strip()]
     return [Request(prompt, seed=seed, **options) for seed, prompt in enumerate(prompts)]
 

@@ -23,17 +23,21 @@ def place(name: str, given: Any, sharding: Sharding) -> Any:
         return jax.random.wrap_key_data(place(name, as_data(given), sharding), impl=jax.random.key_impl(given))
     if is_placed(given, sharding) and given.committed:
         return given
-    if len(sharding.device_set) == 1:
-        return jax.device_put(given, sharding)
-    check_readable(name, given, sharding)
     try:
-        return from_host(np.asarray(given), sharding)  # JAX would compile a program to divide a device array
-    except ValueError as error:
+        if isinstance(given, jax.Array) and len(sharding.device_set) == 1:
+            return jax.device_put(given, sharding)
+        check_readable(name, given, sharding)
+        # JAX would compile a program to divide a device array. And it may go on reading a NumPy array's own memory.
+        array = np.asarray(given)
+        if isinstance(sharding, NamedSharding):
+            sharding.check_compatible_aval(array.shape)
+        return jax.make_array_from_callback(array.shape, sharding, lambda part: np.array(array[part]))
+    except (TypeError, ValueError) as error:
         raise ArgumentError(f"{name}: {error}") from None
 
 
 def from_host(array: NDArray[Any], sharding: Sharding) -> jax.Array:
-    """Send each of this process's devices its part of `array`."""
+    """Send each of this process's devices its part of `array`, which must never change afterwards."""
     if sharding.is_fully_addressable:
         placed: jax.Array = jax.device_put(array, sharding)
         return placed

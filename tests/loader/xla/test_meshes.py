@@ -70,6 +70,9 @@ def serve_in_one_process(folder):
             assert_local_parts(found := step(**given), expected)
             assert [array.addressable_shards[0].data.shape for array in found] == [(parts, 16), (rows, 4), (32, 2)]
     assert not events
+    for shape in (16,), (15, 4):
+        with pytest.raises(nojit.ArgumentError, match=r"weights\.up: "):
+            step.place("weights", {"up": np.zeros(shape, np.float32)})
     given, expected = example(6)
     assert_local_parts(jax.jit(step)(**{name: step.place(name, tree) for name, tree in given.items()}), expected)
 

@@ -98,6 +98,16 @@ def test_a_scalar_in_a_tree_is_passed_in_that_tree(folder):
     np.testing.assert_array_equal(step(batch, 10.0, {"a": 5, "b": 1}), [17, 17])
 
 
+def test_a_numpy_array_may_be_reused_once_it_is_placed(step):
+    memory = np.ones(64, np.float32)
+    staging = memory[-memory.ctypes.data % 64 // 4 :][:4]  # XLA takes memory of this alignment without a copy
+    weights = step.place("weights", {"a": staging})
+    staging[:] = 7
+    np.testing.assert_array_equal(weights["a"], np.ones(4))
+    with pytest.raises(nojit.ArgumentError, match=r"toy/step: weights\.a: "):
+        step.place("weights", {"a": "text"})
+
+
 def test_no_weights_are_kept_alive(step):
     given = placed(step)
     jax.block_until_ready(step(**given | {"x": np.ones((7, 4), np.float32)}))
