@@ -120,8 +120,8 @@ PAIRS = _toy("pairs", ("rows",), lambda _: _PAIRS)
 DOUBLE = _toy("pallas_double", ("rows",), lambda _: Signature(_X, _X))
 
 _ROWS = (Array("x", "float32", ("rows",)),)
-WRONG_SHAPE = dataclasses.replace(HALVE, signature=lambda _: Signature((Array("values", "int32", (4,)),), _ROWS))
-FREE_SIZE = dataclasses.replace(HALVE, signature=lambda _: Signature((Array("values", "int32", ("n",)),), _ROWS))
+WRONG_SHAPE = dataclasses.replace(HALVE, signature=lambda _: Signature((Array("values", "int32", ("rows",)),), _ROWS))
+FREE_SIZE = dataclasses.replace(HALVE, signature=lambda _: Signature((Array("values", "int32", ("rows", "n")),), _ROWS))
 
 ATTENTION = """kernel = "ragged_paged_attention"
 dtype = "bfloat16"

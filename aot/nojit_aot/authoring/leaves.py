@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -40,6 +40,19 @@ def declare(leaves: Iterable[tuple[str, Any]]) -> list[Array | Scalar]:
         if count > 1:
             raise BuildError(f"{name} is the path of {count} leaves; rename the key that has a dot in it")
     return declared
+
+
+def declare_results(leaves: Iterable[tuple[str, Any]], donated: Collection[str]) -> tuple[Array, ...]:
+    """Convert the `leaves` of results, as `declare` does. Those not `donated` are nested by their paths."""
+    arrays = {}
+    for each in declare(leaves):
+        if isinstance(each, Scalar):
+            raise BuildError(f'{each.name} is returned, so it cannot be a Scalar; use Leaf("{each.dtype}", ())')
+        arrays[each.name] = each
+    for name in (name for name in arrays if name.partition(".")[0] not in donated):
+        for parent in arrays.keys() & {name[:at] for at, letter in enumerate(name) if letter == "."}:
+            raise BuildError(f"{parent} is both a leaf and the parent of {name}; rename the key that has a dot in it")
+    return tuple(arrays.values())
 
 
 def _declared(name: str, leaf: Any) -> Array | Scalar:

@@ -10,11 +10,11 @@ import numpy as np
 from nojit.format.schema import suggest
 from nojit.format.signature import Array, Scalar, Signature
 from nojit_aot.authoring import defaults
-from nojit_aot.authoring.leaves import declare
+from nojit_aot.authoring.leaves import declare, declare_results
 from nojit_aot.authoring.op import Op, Xla
 from nojit_aot.errors import BuildError
 
-# By name, in the order of a call.
+# By name. A call passes those that hold an array in this order, and then the others.
 Trees = Mapping[str, Any]
 
 
@@ -78,10 +78,10 @@ class _Step:
         return {**fresh, **{name: arguments[name] for name in self.donate}}
 
     def signature(self, params: Any) -> Signature:
-        given, returned = declare(_leaves(self.arguments(params))), declare(_leaves(self.results(params)))
+        given = declare(_leaves(self.arguments(params)))
         return Signature(
             arrays=tuple(each for each in given if isinstance(each, Array)),
-            results=tuple(each for each in returned if isinstance(each, Array)),
+            results=declare_results(_leaves(self.results(params)), self.donate),
             scalars=tuple(each for each in given if isinstance(each, Scalar)),
             unpadded=self.unpadded,
         )

@@ -3,6 +3,7 @@
 import contextlib
 import fcntl
 import functools
+import json
 import os
 import re
 from collections.abc import Iterable, Iterator, Mapping
@@ -11,6 +12,7 @@ from pathlib import Path
 from nojit import CorruptBundleError, Error
 from nojit.format.blobs import BLOBS, Blob, read_blob
 from nojit.format.index import INDEX_NAME, Index, TargetEntry, dump_index
+from nojit.format.schema import SchemaError, decode
 from nojit_aot.errors import BuildError
 from nojit_aot.files import replace_file
 
@@ -51,7 +53,10 @@ def publish(folder: Path, targets: Mapping[str, TargetEntry], contents: Mapping[
 
 
 def _write(folder: Path, targets: Mapping[str, TargetEntry], contents: Mapping[Blob, bytes]) -> None:
-    old = check_folder(folder)
+    old, index = check_folder(folder), dump_index(targets)
+    is_new = not (folder / INDEX_NAME).exists() or (folder / INDEX_NAME).read_bytes() != index
+    if is_new:
+        _check_readable(index)
     missing = [blob for blob in _blobs_of(targets.values()) if not _is_intact(folder, blob)]
     for blob in missing:
         if blob.sha256 not in old and os.path.lexists(folder / blob.path):
@@ -62,10 +67,17 @@ def _write(folder: Path, targets: Mapping[str, TargetEntry], contents: Mapping[B
     for blob in missing:
         _replace(folder, blob.path, contents[blob])
     _sync(folder / BLOBS)
-    index = dump_index(targets)
-    if not (old and (folder / INDEX_NAME).read_bytes() == index):
+    if is_new:
         _replace(folder, INDEX_NAME, index)
         _sync(folder)
+
+
+def _check_readable(index: bytes) -> None:
+    """Keep an `index` that the loader would refuse from replacing a good one."""
+    try:
+        decode(dict[str, TargetEntry], json.loads(index)["targets"])
+    except SchemaError as error:
+        raise BuildError(f"the loader would refuse this bundle, so it was not written: {error}") from None
 
 
 def _remove_stale_blobs(folder: Path) -> None:

@@ -7,14 +7,14 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
-from nojit.format.index import OpEntry, Variant
-from nojit.format.schema import MAX_COUNT, SchemaError, decode
+from nojit.format.index import OpEntry, Variant, check_signature
+from nojit.format.schema import MAX_COUNT, SchemaError, decode, encode
 from nojit.format.signature import Signature
 from nojit.format.stage import Stage
 from nojit.runtime import PLATFORMS
 from nojit_aot.authoring.op import Backend, Op, backend_name, find_op, op_reference, resolve_backend
 from nojit_aot.authoring.targets import Target, parse_target
-from nojit_aot.errors import ManifestError
+from nojit_aot.errors import BuildError, ManifestError
 from nojit_aot.spec.tunings import Tuning, short_hash
 
 known_op = functools.cache(find_op)
@@ -123,6 +123,7 @@ class OpSpec:
 
     def check_fits(self) -> None:
         """Refuse buckets that the op or the target's memories do not allow. This may import the target's compiler."""
+        self._check_signature()
         for axis, multiple in (self.signature.multiples or {}).items():
             for size in (self.buckets | self.static).get(axis, ()):
                 if size % multiple:
@@ -137,6 +138,14 @@ class OpSpec:
             ):
                 advice = f"remove {' or '.join(axes)} from `open_ended`, since the op has a limit"
                 raise ManifestError(f"{self.label(variant)}: {advice}: {error.problem}")
+
+    def _check_signature(self) -> None:
+        """Refuse a signature that the loader would not read back from a bundle."""
+        try:
+            check_signature(decode(Signature, encode(replace(self, part=None).signature)), self.buckets | self.static)
+        except SchemaError as error:
+            problem = str(error).removeprefix("signature: ")
+            raise BuildError(f"a bundle cannot hold the signature of {self.kernel}: {problem}") from None
 
     def _refusal(self, sizes: Mapping[str, int]) -> SchemaError | None:
         try:

@@ -81,7 +81,7 @@ class OpEntry:
             raise SchemaError("variants", "a launch plan is missing")
         if self.open_ended and not (self.plans and {*self.open_ended} <= self.buckets.keys()):
             raise SchemaError("open_ended", "expected axes of an op that has launch plans")
-        _check_signature(self.signature, axes)
+        check_signature(self.signature, axes)
         if self.stage and not {*self.stage.arrays} <= {array.name for array in self.signature.inputs}:
             raise SchemaError("stage", "expected the names of arrays that the op takes")
         if any(len(variant.stage_plans) != (2 if self.stage and self.stage.state else 0) for variant in self.variants):
@@ -102,7 +102,8 @@ class OpEntry:
             yield "export", variant.export
 
 
-def _check_signature(signature: Signature, axes: Mapping[str, object]) -> None:
+def check_signature(signature: Signature, axes: Mapping[str, object]) -> None:
+    """Raise `SchemaError` if `signature` contradicts itself, or no argument gives the size of one of `axes`."""
     names = [array.name for array in signature.arrays] + [scalar.name for scalar in signature.scalars]
     if not signature.results or len(set(names)) < len(names):
         raise SchemaError("signature", "expected a result, and arguments with distinct names")

@@ -19,6 +19,14 @@ def _power_of_two(value: int) -> int:
     return value
 
 
+def _make_plain(record: object, *fields: str) -> None:
+    """Replace each bool or NumPy scalar among `fields`, such as `finfo(dtype).min`, with a number that JSON holds."""
+    for field in fields:
+        value = getattr(record, field)
+        value = value.item() if hasattr(value, "item") else value
+        object.__setattr__(record, field, int(value) if type(value) is bool else value)
+
+
 @dataclass(frozen=True)
 class Array:
     name: str
@@ -45,6 +53,7 @@ class Array:
     def __post_init__(self) -> None:
         if self.partition is not None:
             object.__setattr__(self, "partition", tuple(self.partition))
+        _make_plain(self, "pad")
 
 
 @dataclass(frozen=True)
@@ -57,6 +66,9 @@ class Scalar:
     default: Expr | float | None = None
     low: Expr | float | None = None
     high: Expr | float | None = None
+
+    def __post_init__(self) -> None:
+        _make_plain(self, "default", "low", "high")
 
 
 @dataclass(frozen=True)

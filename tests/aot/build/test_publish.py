@@ -232,3 +232,11 @@ def test_a_build_mends_its_damaged_blobs(tmp_path):
     (tmp_path / describe(b"shared").path).unlink()
     put(tmp_path, OLD)
     assert contents_of(tmp_path) == OLD
+
+
+def test_an_index_that_would_not_load_does_not_replace_the_old_one(tmp_path):
+    put(tmp_path, OLD)
+    before = files_in(tmp_path)
+    with pytest.raises(BuildError, match=r"was not written: cpu\.fingerprint\.jax: expected a string"):
+        publish(tmp_path, {"cpu": TargetEntry({"jax": 1}, {})}, {})
+    assert files_in(tmp_path) == before

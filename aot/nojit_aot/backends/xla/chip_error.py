@@ -33,9 +33,14 @@ def chip_error(chip: str, jaxpr: Any) -> float:
 
     Each kind of primitive counts twice, as it does in the numerator and the denominator of a softmax.
     """
-    equations = [each for each in _live_equations(jaxpr) if _takes_float32(each)]
-    ulps = sum(_ULPS[name][_CHIP_COLUMNS[chip]] for name in {each.primitive.name for each in equations} & _ULPS.keys())
-    return 2 * ulps * _ULP + _BFLOAT16_PRODUCT * any(map(_rounds_operands, equations))
+    primitives = {each.primitive.name for each in _live_equations(jaxpr) if _takes_float32(each)}
+    ulps = sum(_ULPS[name][_CHIP_COLUMNS[chip]] for name in primitives & _ULPS.keys())
+    return 2 * ulps * _ULP + _BFLOAT16_PRODUCT * rounds_products(jaxpr)
+
+
+def rounds_products(jaxpr: Any) -> bool:
+    """Tell whether `jaxpr` has a float32 product whose operands a TPU rounds to bfloat16."""
+    return any(_takes_float32(each) and _rounds_operands(each) for each in _live_equations(jaxpr))
 
 
 def _live_equations(jaxpr: Any) -> Iterator[Any]:

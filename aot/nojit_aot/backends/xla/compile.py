@@ -14,6 +14,7 @@ from nojit.xla.fingerprint import take, without_libtpu
 from nojit.xla.jax_private import cpu_custom_calls, dump_executable
 from nojit_aot.authoring.targets import Target
 from nojit_aot.backends.xla.devices import require_libtpu, use_only_the_cpu
+from nojit_aot.backends.xla.settings import check_matmul_precision, refusing_truncation
 from nojit_aot.backends.xla.trace import argument_types, bucket_function, tracing_for
 from nojit_aot.errors import BuildError
 from nojit_aot.spec import OpSpec
@@ -39,7 +40,8 @@ def configure() -> None:
 
 def export_variant(spec: OpSpec, variant: Variant) -> bytes:
     """Return the op's function for `variant` as a serialized `jax.export` module."""
-    with tracing_for(spec):
+    spec.backend()  # its module may change JAX's settings
+    with refusing_truncation(), tracing_for(spec):
         function, types = jax.jit(bucket_function(spec, variant)), argument_types(spec, variant)
         export = functools.partial(jax.export.export, function, platforms=[spec.target.platform])
         try:
@@ -50,7 +52,8 @@ def export_variant(spec: OpSpec, variant: Variant) -> bytes:
             if not (shipped := sorted(name for name in cpu_custom_calls() if name in str(error))):
                 raise
             module = export(disabled_checks=list(map(jax.export.DisabledSafetyCheck.custom_call, shipped)))(*types)
-        return bytes(module.serialize())
+    check_matmul_precision(spec, variant)
+    return bytes(module.serialize())
 
 
 def build_executable(export: bytes, signature: Signature, devices: Sequence[Any]) -> bytes:

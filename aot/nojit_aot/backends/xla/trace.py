@@ -89,7 +89,10 @@ def _types_of(items: Sequence[Array | Scalar], spec: OpSpec, variant: Variant) -
 
 def _check_results(spec: OpSpec, variant: Variant, results: Any) -> None:
     def describe(values: Any) -> str:
-        return ", ".join(f"{value.dtype}{list(value.shape)}" for value in values)
+        return ", ".join(
+            f"{value.dtype}{list(value.shape)}" if hasattr(value, "dtype") else f"a {type(value).__name__}"
+            for value in values
+        )
 
     expected = describe(_types_of(spec.signature.results, spec, variant))
     if (found := describe(results)) != expected:
