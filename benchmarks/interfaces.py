@@ -45,6 +45,8 @@ class Settings(NamedTuple):
     # A burst is too short to fill the launch queue.
     steps_per_burst: int
     rounds: int
+    # Whether a step calls `schedule` once, and its layers then call the result.
+    schedules: bool = False
 
 
 SETTINGS = {"cuda": Settings("cuda", 16, 4, 7), "cpu": Settings("cpu", 1, 1, 3)}
@@ -58,27 +60,34 @@ class Interfaces:
         self._op, self._settings, signature = op, settings, op.signature
         self._names = binding.parameter_names(signature, ())
         self._own = 1 + len(list(itertools.takewhile(lambda array: "float" in array.dtype, signature.inputs[1:])))
-        self._direct, self._eager = (functools.partial(run_layers, each, self._own) for each in (op, for_jax))
+        run = run_scheduled_layers if settings.schedules else run_layers
+        self._direct, self._eager = (functools.partial(run, each, self._own) for each in (op, for_jax))
         scalars = range(len(signature.arrays), len(self._names))
         self._jitted = jax.jit(self._eager, donate_argnums=donated(signature), static_argnums=scalars)
         self._custom = functools.partial(run_layers, op.as_torch_op(), self._own)
         torch.compiler.reset()
-        self._compiled = torch.compile(self._custom, fullgraph=True)
+        self._compiled = torch.compile(self._direct if settings.schedules else self._custom, fullgraph=True)
 
     def all(self) -> dict[str, Callable[[Case], Step]]:
         graph = {"CUDA graph": self.graph} if self._settings.device == "cuda" else {}
+        if self._settings.schedules:  # a step has no custom op for users, and compiled it returns all its results
+            through_torch = {"torch.compile": functools.partial(self.direct, function=self._compiled)}
+        else:
+            through_torch = {
+                "custom op": functools.partial(self.through_torch, self._custom),
+                "torch.compile": functools.partial(self.through_torch, self._compiled),
+            }
         return {
             "direct": self.direct,
-            "custom op": functools.partial(self.through_torch, self._custom),
-            "torch.compile": functools.partial(self.through_torch, self._compiled),
+            **through_torch,
             **graph,
             "JAX eager": functools.partial(self.through_jax, self._eager),
             "jax.jit": functools.partial(self.through_jax, self._jitted),
         }
 
-    def direct(self, case: Case) -> Step:
-        given = self._tensors(case)
-        return lambda: jax.tree.leaves(self._direct(*given)[-1])
+    def direct(self, case: Case, function: Callable[..., Any] | None = None) -> Step:
+        given, function = self._tensors(case), function or self._direct
+        return lambda: jax.tree.leaves(function(*given)[-1])
 
     def through_torch(self, function: Callable[..., Any], case: Case) -> Step:
         given = self._tensors(case)
@@ -132,6 +141,12 @@ class Interfaces:
 def run_layers(call: Callable[..., Any], own: int, *arguments: Any) -> list[Any]:
     shared = arguments[own:]
     return [call(*arrays, *shared) for arrays in zip(*arguments[:own], strict=True)]
+
+
+def run_scheduled_layers(op: nojit.LoadedOp, own: int, *arguments: Any) -> list[Any]:
+    sizes = {"tokens": arguments[0][0].shape[0]} if "tokens" in op.buckets else {}
+    step = op.schedule(*[array for array in arguments[own:] if array is not None], **sizes)
+    return run_layers(step, own, *arguments[:own])
 
 
 def finish(results: Any) -> Any:
@@ -213,12 +228,13 @@ def print_row(op: str, size: str, cells: dict[str, str]) -> None:
 @click.command(help=__doc__)
 @click.argument("folder")
 @click.option("--op", "names", multiple=True, type=click.Choice(list(OPS)), help="[default: all]")
+@click.option("--schedule", is_flag=True, help="Time the attention ops as scheduled steps.")
 @click.option("--json", "output", type=click.Path(path_type=Path), help="Also write the figures here.")
-def main(folder: str, names: tuple[str, ...], output: Path | None) -> None:
+def main(folder: str, names: tuple[str, ...], schedule: bool, output: Path | None) -> None:
     start, bundle, for_jax = time.perf_counter(), nojit.load(folder), nojit.load(folder)
     bundle.preload()
     for_jax.preload()
-    settings = SETTINGS[bundle.target.partition(":")[0]]
+    settings = SETTINGS[bundle.target.partition(":")[0]]._replace(schedules=schedule)
     device = torch.cuda.get_device_name() if settings.device == "cuda" else "cpu"
     report: dict[str, Any] = {"device": device, "torch": torch.__version__, "jax": jax.__version__}
     print(f"{device}, torch {torch.__version__}, JAX {jax.__version__}; layers in a step: {settings.layers}")
@@ -234,7 +250,7 @@ def main(folder: str, names: tuple[str, ...], output: Path | None) -> None:
         if output:
             output.write_text(json.dumps(report, indent=1))
 
-    for name in names or OPS:
+    for name in names or [name for name in OPS if bundle[name].can_schedule or not schedule]:
         with recording_failure(name, failures):
             interfaces = Interfaces(bundle[name], for_jax[name], settings)
             for case in cases(bundle, name):

@@ -203,8 +203,10 @@ def test_interfaces(load, folder, tmp_path):
     cases.LISTS |= {size: {"batch": 1, "tokens": 61} for size in cases.LISTS}
     cases.TABLE_PAGES, benchmark.NEW_SHAPES = 15, 1
     with torch.compiler.set_stance(force_backend="aot_eager"):  # Inductor would need a C++ compiler
-        run(benchmark.main, folder, "--op", ATTENTION, "--op", "nsa/block_mask", "--json", tmp_path / "figures")
-    assert [len(row["interfaces"]) for row in json.loads((tmp_path / "figures").read_text())["rows"]] == [5] * 6
+        run(benchmark.main, folder, "--op", ATTENTION, "--op", "nsa/block_mask", "--json", tmp_path / "calls")
+        run(benchmark.main, folder, "--op", ATTENTION, "--schedule", "--json", tmp_path / "steps")
+    for name, interfaces in ("calls", [5] * 6), ("steps", [4] * 3):
+        assert [len(row["interfaces"]) for row in json.loads((tmp_path / name).read_text())["rows"]] == interfaces
 
 
 def test_layouts(load, tmp_path):
