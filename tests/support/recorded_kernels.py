@@ -176,6 +176,14 @@ def cooperative(make, count):
     return dependent(make, count, launch_pdl=False, launch_cooperative_grid=True)
 
 
+@triton.jit
+def options_kernel(out, num_warps: tl.constexpr = 2):
+    tl.store(out, 1)
+
+
+wrapped_options_kernel = triton.heuristics({})(options_kernel)
+
+
 @gluon.jit
 def gluon_kernel(x, out, count, LAYOUT: gl.constexpr):
     at = gl.program_id(0) * 128 + gl.arange(0, 128, layout=LAYOUT)

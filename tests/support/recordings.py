@@ -1,5 +1,6 @@
 """Record and build Triton kernels within a test's own process."""
 
+import torch
 import triton
 
 from nojit.triton.recorder import Recorder
@@ -46,4 +47,6 @@ def usual_traffic(make):
     kernels.scale(make, 256, bias=True)
     for case in (kernels.total, kernels.fill, kernels.copy):
         case(make, 40)
+    for warps in (2, 4, 8):
+        kernels.options_kernel[(1,)](make(torch.zeros(1)), num_warps=warps)
     kernels.mixed(make, 7, function=kernels.helpers.square, sign=kernels.Sign.KEEP)

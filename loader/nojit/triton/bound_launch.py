@@ -7,7 +7,7 @@ from ctypes import c_void_p
 from typing import Any
 
 from nojit.cuda import driver, launch_config, tensor_maps
-from nojit.errors import CorruptBundleError
+from nojit.errors import ArgumentError, CorruptBundleError
 from nojit.format.plan import Kernel, TensorMap
 from nojit.format.recorded import EQUAL_TO_1, BuiltVariant
 from nojit.triton import triton_private
@@ -15,9 +15,10 @@ from nojit.triton.triton_private import Leaf
 
 # Every scalar and pointer has a slot of this size, whatever its type. The driver reads as much as the cubin takes.
 SLOT_BYTES = 8
-# A descriptor's map, and then its address, two flags, and up to five sizes and five strides.
+# A descriptor's map, and then its address, two flags, and up to five sizes and five strides. Each field has
+# eight bytes, but a size must fit in four, since the kernel takes it as an int32.
 _DESCRIPTOR_BYTES = 2 * tensor_maps.MAP_BYTES
-_DESCRIPTOR_FIELDS = struct.Struct("=13q")
+_DESCRIPTOR_FIELDS = struct.Struct("=3q" + "i4x" * 5 + "5q")
 
 
 def has_slot(leaf: Leaf) -> bool:
@@ -90,6 +91,11 @@ class BoundLaunch:
         scratch = triton_private.allocate_scratch(size, self._kernel.scratch_align, self._stream)
         self._scratch.value = scratch.data_ptr()
         return scratch
+
+    def refusal(self, error: Exception) -> ArgumentError:
+        """Return the error for a value that `struct` could not pack."""
+        problem = "an argument, a descriptor's size or the grid does not fit the type that the kernel takes"
+        return ArgumentError(f"{self._kernel.name}: {problem} ({error})")
 
     def retry(self, status: int) -> None:
         launch_config.retry_launch(self.gpu, status, self.config, self.function, self.parameters, None)

@@ -5,10 +5,10 @@ The source holds the live kernel's parameter names, and nothing from a bundle. O
 
 import ctypes
 import struct
+import threading
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import triton
 import triton.language as tl
 
 from nojit.cuda import driver
@@ -21,6 +21,7 @@ from nojit.triton.triton_private import Leaf
 # How `struct` packs each type into a slot.
 _CODES = {"u1": "?7x", "i1": "?7x", "i8": "b7x", "u8": "B7x", "i16": "h6x", "u16": "H6x", "i32": "i4x", "u32": "I4x"}
 _CODES |= {"i64": "q", "u64": "Q", "fp32": "f4x", "fp64": "d", "fp16": "e6x", "bf16": "H6x"}
+_UNPACKABLE = struct.error, OverflowError
 # The values for which Triton infers each type.
 _RANGES = {"i32": "-2147483648 <= {0} <= 2147483647", "u64": "{0} >> 63 > 0"}
 _RANGES["i64"] = "not -2147483648 <= {0} <= 2147483647 and {0} >> 63 <= 0"
@@ -68,7 +69,8 @@ class GuardSource(Unrolled):
         each = "".join(f"not {address} & 15, " for address in self._addresses)
         alignment = f"({' | '.join(self._addresses) or 0}) & 15 and ({each})"
         place = "_nj_device", f"{current_stream}(_nj_device) if {stream} is None else {stream}"
-        key = *self._key, alignment, *more_key, f"{self.name(triton.knobs.runtime)}.debug", *place
+        # A `BoundLaunch` owns the memory that the driver reads, so threads must not share one.
+        key = *self._key, alignment, *more_key, *place, f"{self.name(threading.get_ident)}()"
         self.add(f"_nj = {self.name(table)}.get(_nj_key := ({', '.join(key)}))")
 
     def add_launch(self, named: str) -> None:
@@ -79,9 +81,11 @@ class GuardSource(Unrolled):
         self.add("else: _nj_x, _nj_y, _nj_z = _nj_grid[0], _nj_grid[1], 1 if _nj_rank == 2 else _nj_grid[2]")
         self.add("if _nj_x > 0 and _nj_y > 0 and _nj_z > 0:")
         pack = name(struct.Struct("=" + "".join(self._codes) + "3I").pack_into)
-        self.add(f" {pack}({', '.join(['_nj.buffer, 0', *self._slots])}, _nj_x * _nj.cluster_size, _nj_y, _nj_z)")
+        self.add(" try:")
+        self.add(f"  {pack}({', '.join(['_nj.buffer, 0', *self._slots])}, _nj_x * _nj.cluster_size, _nj_y, _nj_z)")
         prepared = ", ".join(["_nj_x * _nj_y * _nj_z", *self._descriptors])
-        self.add(f" if _nj.needs_preparing: _nj_scratch = _nj.prepare({prepared})")
+        self.add(f"  if _nj.needs_preparing: _nj_scratch = _nj.prepare({prepared})")
+        self.add(f" except {name(_UNPACKABLE)} as _nj_error: raise _nj.refusal(_nj_error) from None")
         launch = name(driver.library().cuLaunchKernelEx)
         self.add(f" if _nj_status := {launch}(_nj.config, _nj.function, _nj.parameters, None): _nj.retry(_nj_status)")
         self.add("_nj.counter.calls += 1")

@@ -1,7 +1,7 @@
 """Serve the launches of one `JITFunction`: match it to a recorded kernel, and each launch to a variant."""
 
 import copy
-import threading
+import functools
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
@@ -21,8 +21,8 @@ from nojit.format.recorded import (
 )
 from nojit.triton import guards, matching, triton_private
 from nojit.triton.bound_launch import BoundLaunch
-from nojit.triton.capture import CaptureError, KernelCapture, name_of
-from nojit.triton.compiled import ServedKernel
+from nojit.triton.capture import CaptureError, KernelCapture, Watch, name_of
+from nojit.triton.compiled import Relauncher, ServedKernel
 from nojit.triton.guard_source import GuardSource
 from nojit.triton.launches import Launch, describe_launch
 from nojit.triton.misses import Misses, NotBuilt
@@ -57,17 +57,10 @@ class _Guard(NamedTuple):
     missed: dict[tuple[Any, ...], bool]
 
 
-class PerThread(threading.local):
-    """Each thread has its own guards, because a `BoundLaunch` owns the memory that the driver reads."""
-
-    def __init__(self, first: Callable[..., Any]) -> None:
-        # The newest guard. It hands a launch of other types to the one before it, and the oldest to the server.
-        self.launch = first
-
-
 class KernelServer:
     def __init__(self, kernel: Any, catalog: Catalog) -> None:
         self.kernel, self.catalog, self.name = kernel, catalog, name_of(kernel)
+        self.guards = guards.Guards(self._without_guard)
         self._identify()
 
     def refresh(self) -> None:
@@ -79,20 +72,21 @@ class KernelServer:
         """Launch, calling the launch hooks that profilers set."""
         runtime = triton.knobs.runtime
         if not (has_hook(runtime.launch_enter_hook) or has_hook(runtime.launch_exit_hook)):
-            return self.thread.launch(grid, *args, _nj_stream=stream, **kwargs)
+            return self.guards.launch(grid, *args, _nj_stream=stream, **kwargs)
         try:
             launch, variant = self._resolve(args, kwargs)
         except NotBuilt:
-            return self.thread.launch(grid, *args, _nj_stream=stream, **kwargs)  # Triton calls the hooks itself
+            return self.guards.launch(grid, *args, _nj_stream=stream, **kwargs)  # Triton calls the hooks itself
         device, current = self._device_and_stream(stream)
-        compiled, named = self._compiled(variant, device), {leaf.path: leaf.value for leaf in launch.leaves}
+        compiled = self._load(variant, device, launch, kwargs)
+        named = {leaf.path: leaf.value for leaf in launch.leaves}
         described = grid(named) if callable(grid) else grid, compiled.metadata, named
         metadata = triton_private.launch_metadata(
             compiled.name, compiled.function, current, self.kernel.launch_metadata, *described
         )
         if runtime.launch_enter_hook:
             runtime.launch_enter_hook(metadata)
-        self.thread.launch(grid, *args, _nj_stream=stream, **kwargs)
+        self.guards.launch(grid, *args, _nj_stream=stream, **kwargs)
         if runtime.launch_exit_hook:
             runtime.launch_exit_hook(metadata)
         return compiled
@@ -105,20 +99,21 @@ class KernelServer:
             self.catalog.misses.miss(self.name, self.capture, miss)
             return self._run_jit(grid, args, kwargs, warmup=True)
         self._is_slow(launch, variant)
-        return self._compiled(variant, self._device_and_stream(None)[0])
+        return self._load(variant, self._device_and_stream(None)[0], launch, kwargs)
 
     def guard_source(self, leaves: list[triton_private.Leaf]) -> GuardSource:
         """Begin a guard for launches with the types of `leaves`. It fails once the kernel has changed."""
         read = self.capture.parameters_read if self.capture else frozenset(self.kernel.arg_names)
         source = GuardSource(self.kernel, leaves, read)
+        for owner, name in ((self.guards, "generation"), *triton_private.launch_settings(self.kernel)):
+            source.watch(Watch(owner, name, getattr(owner, name)))
         for watch in self.capture.watches if self.capture else ():
             source.watch(watch)
         return source
 
     def _identify(self) -> None:
         catalog = self.catalog
-        self.thread = PerThread(self._without_guard)
-        self._served: dict[tuple[int, int], ServedKernel] = {}
+        self.guards.clear()
         # Guards know some constants by their ids, which must not be reused.
         self._constants: list[Any] = []
         namesakes = [entry for entry in catalog.recorded.kernels.values() if entry.name == self.name]
@@ -154,21 +149,18 @@ class KernelServer:
             raise NotBuilt(matching.explain_variant(variants, launch.specialization, exact), launch)
         return launch, variant
 
-    def _without_guard(self, grid: Any, /, *args: Any, _nj_stream: int | None = None, **kwargs: Any) -> Any:
-        """Serve a launch whose argument types no guard of this thread takes: make that guard, and launch through it."""
+    def _without_guard(self, grid: Any, args: tuple[Any, ...], kwargs: dict[str, Any], stream: int | None) -> Any:
+        """Serve a launch whose argument types no guard takes: make that guard, and launch through it."""
         self.refresh()
         leaves, _ = triton_private.specialize(self.kernel, args, kwargs)
-        thread = self.thread
-        older, table, missed = thread.launch, dict[Any, BoundLaunch](), dict[tuple[Any, ...], bool]()
+        table, missed = dict[Any, BoundLaunch](), dict[tuple[Any, ...], bool]()
 
         def unknown(key: Any, grid: Any, args: tuple[Any, ...], kwargs: dict[str, Any], stream: int | None) -> Any:
             return self._with_new_key(_Guard(launch, table, missed), key, grid, args, kwargs, stream)
 
-        def otherwise(grid: Any, args: tuple[Any, ...], kwargs: dict[str, Any], stream: int | None) -> Any:
-            return older(grid, *args, _nj_stream=stream, **kwargs)
-
-        thread.launch = launch = guards.kernel_guard(self.guard_source(leaves), self.kernel, table, unknown, otherwise)
-        return launch(grid, *args, _nj_stream=_nj_stream, **kwargs)
+        source = self.guard_source(leaves)
+        launch = self.guards.add(functools.partial(guards.kernel_guard, source, self.kernel, table, unknown))
+        return launch(grid, *args, _nj_stream=stream, **kwargs)
 
     def _with_new_key(
         self, guard: _Guard, key: Any, grid: Any, args: tuple[Any, ...], kwargs: dict[str, Any], stream: int | None
@@ -190,13 +182,13 @@ class KernelServer:
         if launch.watches and self.capture and not set(map(_identity, launch.watches)) <= self._watched():
             # A function among the arguments is part of the kernel, so guards must watch its globals too.
             self.capture.watches += launch.watches
-            self.thread = PerThread(self._without_guard)
-            return self.thread.launch(grid, *args, _nj_stream=stream, **kwargs)
+            self.guards.clear()
+            return self.guards.launch(grid, *args, _nj_stream=stream, **kwargs)
         device, current = self._device_and_stream(stream)
-        compiled = self._compiled(variant, device)
+        compiled = self._load(variant, device, launch, kwargs)
         assert self.entry is not None
         bound = BoundLaunch(variant, self.entry.cubin_of(variant), compiled.function, launch.leaves, device, current)
-        bound.compiled = compiled.launched_by(bound)
+        bound.compiled, compiled.bound = compiled, bound
         bound.counter = self.counts.slow if self._is_slow(launch, variant) else self.counts.hits
         guards.remember(guard.table, key, bound)
         return guard.launch(grid, *args, _nj_stream=stream, **kwargs)
@@ -220,18 +212,21 @@ class KernelServer:
 
     def _launch_with_jit(self, grid: Any, args: tuple[Any, ...], kwargs: Mapping[str, Any], stream: int | None) -> Any:
         compiled = self._run_jit(grid, args, kwargs, warmup=stream is not None)
-        if stream is not None:  # from a `ServedKernel`, which is given every argument by position
-            compiled[(*grid, 1, 1)[:3]](*args, stream=stream)
+        if stream is not None:  # from a `Relauncher`, which passes every argument
+            by_keyword = (kwargs[name] for name in self.kernel.arg_names[len(args) :])
+            compiled[(*grid, 1, 1)[:3]](*args, *by_keyword, stream=stream)
         return compiled
 
-    def _compiled(self, variant: BuiltVariant, gpu: driver.Device) -> ServedKernel:
-        if (key := (id(variant), gpu.ordinal)) not in self._served:
-            assert self.entry is not None
-            kernel = self.entry.cubin_of(variant)
-            if refusal := compatibility.refusal(self.catalog.fingerprint, [kernel], gpu):
-                raise IncompatibleBundleError(f"{self.name}: {refusal}")
-            self._served[key] = ServedKernel(variant, kernel, self.catalog.blobs[kernel.cubin], gpu, self.run)
-        return self._served[key]
+    def _load(
+        self, variant: BuiltVariant, gpu: driver.Device, launch: Launch, kwargs: Mapping[str, Any]
+    ) -> ServedKernel:
+        """Put the variant's cubin on `gpu`, unless it is there, and return what the program gets for `launch`."""
+        assert self.entry is not None
+        kernel = self.entry.cubin_of(variant)
+        if refusal := compatibility.refusal(self.catalog.fingerprint, [kernel], gpu):
+            raise IncompatibleBundleError(f"{self.name}: {refusal}")
+        relaunch = Relauncher(self.run, self.kernel.arg_names, launch.leaves, kwargs)
+        return ServedKernel(kernel, self.catalog.blobs[kernel.cubin], gpu, relaunch)
 
     def _device_and_stream(self, stream: int | None) -> tuple[driver.Device, int]:
         current_device, current_stream = triton_private.device_and_stream()

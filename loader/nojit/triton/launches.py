@@ -34,6 +34,8 @@ class Launch(NamedTuple):
 def describe_launch(kernel: Any, capture: KernelCapture, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Launch:
     """Say what the JIT would compile for `kernel[grid](*args, **kwargs)`."""
     leaves, options = triton_private.specialize(kernel, args, kwargs)
+    if triton_private.has_custom_pipeline():
+        raise CaptureError(f"the program has set Triton's {triton_private.PIPELINE_HOOK}, which a build cannot run")
     launch = Launch(leaves, Specialization({}, {}), {}, [])
 
     def constant(value: Any) -> str:

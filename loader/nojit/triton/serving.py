@@ -86,7 +86,7 @@ class TritonServing:
         def getitem(kernel: Any, grid: Any) -> Any:
             if (server := kernels.get(id(kernel))) is None or is_hooked(kernel) or grid is None:
                 return triton_getitem(kernel, grid)
-            return MethodType(server.thread.launch, grid)
+            return MethodType(server.guards.launch, grid)
 
         def wrapper_getitem(wrapper: Any, grid: Any) -> Any:
             if is_dynamo_tracing():
@@ -96,7 +96,7 @@ class TritonServing:
                 stack = stacks[id(wrapper)] = WrapperServer(wrapper, kernel and server_of(kernel))
             if stack.kernel is None or is_hooked(stack.kernel) or grid is None:
                 return triton_getitem(wrapper, grid)
-            return MethodType(stack.thread.launch, grid)
+            return MethodType(stack.guards.launch, grid)
 
         def run(kernel: Any, /, *args: Any, grid: Any, warmup: bool, **kwargs: Any) -> Any:
             for hook in kernel.pre_run_hooks:
@@ -108,7 +108,7 @@ class TritonServing:
             """Launch what a wrapper wraps. Where `inner.run` is ours, skip it, which spares a copy of `kwargs`."""
             if (served := kernels.get(id(inner))) and not (kwargs["warmup"] or is_hooked(inner)):
                 del kwargs["warmup"]
-                return served.thread.launch(kwargs.pop("grid"), *args, **kwargs)
+                return served.guards.launch(kwargs.pop("grid"), *args, **kwargs)
             if named and type(inner) is Autotuner and "run" not in inner.__dict__ and (server := tuners.get(id(inner))):
                 return server.run(args, kwargs, named)
             return inner.run(*args, **kwargs)

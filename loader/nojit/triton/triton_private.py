@@ -23,10 +23,16 @@ from nojit.format.recorded import Toolchain
 
 # The attribute that holds a kernel's source.
 SOURCE = "_src"
+PIPELINE_HOOK = "add_stages_inspection_hook"
 OPTION_NAMES = frozenset(CUDAOptions.__dataclass_fields__)
 
 # Variables that change what is compiled, and that Triton does not count among its own.
-_MORE_VARIABLES = ("PTXAS_OPTIONS", "TRITON_ALLOW_NON_CONSTEXPR_GLOBALS", "TRITON_FORCE_DISABLE_FP_FUSION")
+_MORE_VARIABLES = (
+    "PTXAS_OPTIONS",
+    "TRITON_KERNEL_OVERRIDE",
+    "TRITON_ALLOW_NON_CONSTEXPR_GLOBALS",
+    "TRITON_FORCE_DISABLE_FP_FUSION",
+)
 # Parts of the names of variables that only make the compiler report what it does.
 _REPORTING = ("DUMP", "TIMING", "DIAGNOSTICS", "LLVM_DEBUG", "STACKTRACE", "REPRODUCER", "MULTITHREADING")
 
@@ -71,6 +77,17 @@ def specialize(kernel: Any, args: tuple[Any, ...], kwargs: Mapping[str, Any]) ->
     given["instrumentation_mode"] = triton.knobs.compilation.instrumentation_mode
     defaults = _default_options(backend.target, tuple(toolchain("any").variables.items()))
     return leaves, {name: value for name, value in sorted(given.items()) if value != defaults[name]}
+
+
+def launch_settings(kernel: Any) -> list[tuple[Any, str]]:
+    """Return the attributes, each with its owner, that the JIT reads afresh at every launch of `kernel`."""
+    runtime, compilation = triton.knobs.runtime, triton.knobs.compilation
+    return [(kernel, "debug"), (runtime, "debug"), (runtime, PIPELINE_HOOK), (compilation, "instrumentation_mode")]
+
+
+def has_custom_pipeline() -> bool:
+    """Tell whether the program has changed the compiler's stages."""
+    return getattr(triton.knobs.runtime, PIPELINE_HOOK) is not None
 
 
 def specialize_value(backend: Any, value: Any, is_const: bool, specializes: bool, aligns: bool) -> tuple[Any, Any]:

@@ -5,14 +5,15 @@ computes the heuristics itself, and adds the autotune key to its own. For a new 
 autotuner, and remembers what that did.
 """
 
-from collections.abc import Callable
+import functools
 from typing import Any
 
 from triton.runtime.autotuner import Autotuner, Heuristics
 
 from nojit.triton import guards, triton_private
-from nojit.triton.capture import Watch
-from nojit.triton.kernel_server import KernelServer, PerThread
+from nojit.triton.compiled import ServedKernel
+from nojit.triton.kernel_server import KernelServer
+from nojit.triton.triton_private import OPTION_NAMES
 
 
 class WrapperServer:
@@ -28,7 +29,7 @@ class WrapperServer:
         self._inner, self._tuner = inner, inner if _is_plain(inner, Autotuner) else None
         # None if launches must go through `run`: for a subclass, another order of wrappers, or a config's `pre_hook`.
         self.kernel: Any = server.kernel if server and self._can_stand_in(server.kernel) else None
-        self.thread = PerThread(self._without_guard)
+        self.guards = guards.Guards(self._without_guard)
 
     def _can_stand_in(self, kernel: Any) -> bool:
         if self._tuner is None:
@@ -37,14 +38,14 @@ class WrapperServer:
         is_simple = all(not config.pre_hook and run_time.isdisjoint(config.kwargs) for config in self._tuner.configs)
         return self._tuner.fn is kernel and is_simple
 
-    def _without_guard(self, grid: Any, /, *args: Any, **kwargs: Any) -> Any:
+    def _without_guard(self, grid: Any, args: tuple[Any, ...], kwargs: dict[str, Any], stream: int | None) -> Any:
         """Launch as Triton's wrappers do, and make a guard for calls with these keywords and types."""
         named = dict(zip(self._wrapper.arg_names, args, strict=False), grid=grid, warmup=False, **kwargs)
         for name, functions in self._heuristics:
             named[name] = functions[name](named)
         compiled = self._run_inner(args, kwargs, named)
         if len(args) <= len(self._wrapper.arg_names):  # or else the kernel takes *args
-            self.thread.launch = self._guard(args, kwargs, named, self.thread.launch)
+            self.guards.add(functools.partial(self._guard, args, kwargs, named))
         return compiled
 
     def _run_inner(self, args: tuple[Any, ...], kwargs: dict[str, Any], named: dict[str, Any]) -> Any:
@@ -54,19 +55,18 @@ class WrapperServer:
         return {name: named[name] for name, _ in self._heuristics}
 
     def _guard(
-        self, args: tuple[Any, ...], kwargs: dict[str, Any], named: dict[str, Any], older: Callable[..., Any]
-    ) -> Callable[..., Any]:
+        self, args: tuple[Any, ...], kwargs: dict[str, Any], named: dict[str, Any], otherwise: guards.Fallback
+    ) -> guards.Guard:
         server, tuner, kernel, table = self._server, self._tuner, self.kernel, dict[Any, Any]()
         assert server is not None
         tuned = tuner.best_config.all_kwargs() if tuner else {}
         leaves, _ = triton_private.specialize(kernel, args, kwargs | self._computed(named) | tuned)
         source = server.guard_source(leaves)
-        source.watch(Watch(server, "thread", server.thread))  # which is replaced when there is more to watch
         defaults = {each.name: each.default for each in kernel.params if each.has_default and each.name not in named}
 
         def unknown(key: Any, args: tuple[Any, ...], kwargs: dict[str, Any], named: dict[str, Any]) -> Any:
             compiled = self._run_inner(args, kwargs, named)
-            if bound := vars(compiled).get("bound"):  # or else it missed
+            if bound := isinstance(compiled, ServedKernel) and compiled.bound:  # or else it missed
                 tuned_key = triton_private.autotune_key(tuner, named) if tuner else None
                 choice = (tuner.cache.get(tuned_key), tuner.best_config) if tuner else (None, None)
                 unnamed = defaults | (tuner.best_config.all_kwargs() if tuner else {})
@@ -75,11 +75,13 @@ class WrapperServer:
 
         name, by_position = source.name, kernel.arg_names[: len(args)]
         local = {each: f"_nj_{at}" for at, each in enumerate(named) if each not in ("grid", "warmup")}
-        computed, options = self._computed(named), [local[each] for each in local if each not in kernel.arg_names]
-        source.parameters = ["_nj_grid", "/", "*_nj_args", "**_nj_kwargs"]
-        otherwise = f"return {name(older)}(_nj_grid, *_nj_args, **_nj_kwargs)"
+        computed, by_keyword = self._computed(named), [each for each in local if each not in by_position]
+        options = [local[each] for each in by_keyword if each in OPTION_NAMES or each not in kernel.arg_names]
+        own = "_nj_stream=None", f"_nj_otherwise={name(otherwise)}"
+        source.parameters = ["_nj_grid", "/", "*_nj_args", *own, "**_nj_kwargs"]
+        decline = "return _nj_otherwise(_nj_grid, _nj_args, _nj_kwargs, None)"
         keywords = f"(*_nj_kwargs,) != {name(tuple(kwargs))}" if kwargs else "_nj_kwargs"
-        source.add(f"if {name(len)}(_nj_args) != {len(args):d} or {keywords}: {otherwise}")
+        source.add(f"if {name(len)}(_nj_args) != {len(args):d} or {keywords}: {decline}")
         source.add(f"[{', '.join(local[each] for each in by_position)}] = _nj_args")
         source.add(f"[{', '.join(local[each] for each in kwargs)}] = _nj_kwargs.values()" if kwargs else "pass")
 
@@ -89,7 +91,7 @@ class WrapperServer:
             if parameter.name in local or not parameter.is_constexpr:
                 source.argument(parameter.name, local.get(parameter.name) or name(parameter.default))
                 (late if parameter.name in computed else early).extend(source.take_tests())
-        source.add(f"if not ({' and '.join(early)}): {otherwise}")
+        source.add(f"if not ({' and '.join(early)}): {decline}")
         given = "".join(f"{each!r}: {local[each]}, " for each in (*by_position, *kwargs))
         source.add(f"_nj_named = {{{given}'grid': _nj_grid, 'warmup': False}}")
         for each, functions in self._heuristics:
@@ -103,6 +105,8 @@ class WrapperServer:
         source.add("_nj, _nj_tuned_key, _nj_cached, _nj_config, _nj_unnamed = _nj")
         if tuner:
             changed = f"{name(tuner)}.cache.get(_nj_tuned_key) is not _nj_cached"
+            # With one config, Triton takes that whatever the cache holds.
+            changed += f" or {name(len)}({name(tuner)}.configs) == 1 and {name(tuner)}.configs[0] is not _nj_config"
             source.add(f"if {changed}: return {name(unknown)}(_nj_key, {call})")
             source.add(f"{name(tuner)}.best_config = _nj_config")
         source.add_launch("_nj_named.update(_nj_unnamed) or _nj_named")

@@ -1,5 +1,6 @@
 import pytest
 
+import nojit
 from support.fake_gpu import on_gpu
 from support.fake_triton import FakeTriton
 from support.recordings import Workshop, forget, usual_traffic
@@ -33,3 +34,9 @@ def recorded(tmp_path_factory, caches):
         workshop.merged = workshop.record(lambda: usual_traffic(on_gpu))
     workshop.build()
     return workshop
+
+
+@pytest.fixture
+def strict(gpu, recorded):
+    with nojit.load(recorded.bundle).serve_triton(strict=True) as serving:
+        yield serving

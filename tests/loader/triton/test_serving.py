@@ -2,8 +2,6 @@
 
 import re
 import struct
-import sys
-from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -24,12 +22,6 @@ from support.recordings import usual_traffic
 pytestmark = pytest.mark.xdist_group("recorded")
 
 SCALE = "support.recorded_kernels:scale_kernel"
-
-
-@pytest.fixture
-def strict(gpu, recorded):
-    with nojit.load(recorded.bundle).serve_triton(strict=True) as serving:
-        yield serving
 
 
 def integers(launch):
@@ -158,13 +150,6 @@ def test_floats_empty_grids_and_memory_that_is_not_a_gpus(gpu, strict):
         kernels.scale_kernel[(1,)](x, x, 256, 1, 2.0, None, 512, warps=4)
 
 
-def test_a_parameter_that_is_named_like_an_option_sets_it_only_by_keyword(gpu, strict):
-    x = on_gpu(torch.zeros(256))
-    kernels.dependent_kernel[(1,)](x, x, 256, launch_pdl=True)
-    with pytest.raises(nojit.NoBucketError, match="option launch_pdl is the default"):
-        kernels.dependent_kernel[(1,)](x, x, 256, True)
-
-
 def test_exact_serves_only_the_jits_own_specialization(gpu, recorded):
     with nojit.load(recorded.bundle).serve_triton(strict=True, exact=True):
         kernels.scale(on_gpu, 4096)
@@ -276,24 +261,6 @@ def test_another_triton_or_compiler_variable_stops_the_run(gpu, recorded, monkey
     monkeypatch.setattr(triton, "__version__", "3.0.0")
     with pytest.raises(nojit.IncompatibleBundleError, match=f"install triton=={version}"):
         bundle.serve_triton()
-
-
-def test_threads_have_their_own_argument_buffers(gpu, strict):
-    x = on_gpu(torch.zeros(256))
-
-    def serve(count):
-        for _ in range(200):
-            kernels.scale_kernel[(count,)](x, x, count, 1, 2.0, None, 512)
-
-    sys.setswitchinterval(1e-6)
-    try:
-        with ThreadPoolExecutor(4) as pool:
-            list(pool.map(serve, [16, 32, 48, 64]))
-    finally:
-        sys.setswitchinterval(0.005)
-    assert sorted((launch.grid[0], integers(launch)[2]) for launch in gpu.launches) == sorted(
-        [(n, n) for n in (16, 32, 48, 64)] * 200
-    )
 
 
 def test_hooks_run_once_around_each_launch(gpu, strict, monkeypatch):
