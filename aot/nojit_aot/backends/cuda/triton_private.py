@@ -25,6 +25,7 @@ from triton.runtime.jit import JITFunction, KernelInterface, create_function_fro
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 from nojit.format.plan import TensorMap
+from nojit.triton.triton_private import OPTION_NAMES
 from nojit_aot.authoring.stand_in import refuse
 from nojit_aot.errors import BuildError
 
@@ -220,9 +221,12 @@ def intercept_descriptors(handler: Callable[[Any, Callable[[Any], None]], None])
 
 
 def name_arguments(kernel: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
-    """Return the arguments of a launch of `kernel` by name, and its options such as `num_warps`."""
-    options = {name: value for name, value in kwargs.items() if name not in kernel.arg_names}
-    bound = kernel.signature.bind(*args, **{name: kwargs[name] for name in kwargs.keys() - options.keys()})
+    """Return the arguments of a launch of `kernel` by name, and its options such as `num_warps`.
+
+    A keyword may be both, if the kernel has a parameter with the name of an option.
+    """
+    options = {name: value for name, value in kwargs.items() if name in OPTION_NAMES or name not in kernel.arg_names}
+    bound = kernel.signature.bind(*args, **{name: value for name, value in kwargs.items() if name in kernel.arg_names})
     bound.apply_defaults()
     return dict(bound.arguments), options
 

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 import torch
 import triton
+import triton.language as tl
 
 import nojit
 from nojit.format.index import Index, Variant
@@ -232,3 +233,17 @@ def test_the_command_reports_spills(tmp_path, command):
     output = command("build", tmp_path / "model.toml", "--target", "cuda:sm80", "--out", tmp_path / "out")
     (kernel,) = Index(tmp_path / "out")["cuda:sm80"].kernels()
     assert f"model/op: scale_rows spills registers, up to {kernel.spill_bytes} bytes" in output
+
+
+@triton.jit
+def pipelined_kernel(out, num_warps: tl.constexpr, num_stages: tl.constexpr):
+    tl.store(out, num_warps + num_stages)
+
+
+def test_a_parameter_that_is_named_like_an_option_sets_it_by_keyword_as_in_triton(run_traced):
+    def host(out):
+        pipelined_kernel[(1,)](out, num_warps=8, num_stages=2)
+        pipelined_kernel[(1,)](out, 8, 2)
+
+    options = [launch.kernel.options for launch in run_traced(host)[1].launches]
+    assert [(each.num_warps, each.num_stages) for each in options] == [(8, 2), (4, 3)]
