@@ -46,7 +46,8 @@ def wanted_variants(kernel: KernelRecord) -> list[Wanted]:
     ]
     hints: defaultdict[str, set[str]] = defaultdict(set)
     for name, text in (item for each in recorded for item in each.specialization.arguments.items()):
-        hints[name].add(text.removeprefix(without_hint(text)))
+        if is_integer(text) or text.startswith("*"):  # an optional pointer that is None says nothing about alignment
+            hints[name].add(text.removeprefix(without_hint(text)))
     # An integer can vary and keep its hint, as a row's stride does. So the first fallback drops only hints that varied.
     tiers: list[tuple[VariantKind, Callable[[str, str], bool]]] = [
         ("varied", lambda name, text: len(hints[name]) > 1),
