@@ -55,9 +55,12 @@ class Toolchain:
 
 @dataclass(frozen=True)
 class Definition:
-    """The source of a kernel, or of a function or class that it uses, with the values of the names in it."""
+    """The source of a kernel, or of a function or class that it uses, with the values of the names in it.
 
-    kind: Literal["triton", "gluon", "constexpr_function", "builtin", "function", "class"]
+    A "library" is a file from the option `extern_libs`, and its source is the file's content in base64.
+    """
+
+    kind: Literal["triton", "gluon", "constexpr_function", "builtin", "function", "class", "library"]
     source: str
     # From each global name, or dotted name, to a Python expression.
     globals: dict[str, str] = field(default_factory=dict)

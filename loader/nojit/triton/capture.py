@@ -10,6 +10,7 @@ Expressions may use `tl` and these functions, which `nojit_aot.backends.cuda.reb
 import ast
 import collections
 import contextlib
+import copy
 import dataclasses
 import enum
 import functools
@@ -19,7 +20,7 @@ import numbers
 import re
 import sys
 import textwrap
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from types import FunctionType, ModuleType
 from typing import Any, NamedTuple
 
@@ -41,25 +42,40 @@ class CaptureError(Error):
 
 
 class Watch(NamedTuple):
-    """A capture is valid while `holder` has this very `value`: as an item if it is a dict, else as an attribute."""
+    """A capture is valid while `holder` has this very `value`: as an item if it is a dict, else as an attribute.
+
+    With no `name`, `holder` is a list, a set or a dict, and must stay equal to its copy in `value`.
+    """
 
     holder: Any
-    name: str
+    name: str | None
     value: Any
 
+    def place(self) -> tuple[int, str | None]:
+        return id(self.holder), self.name
+
     def holds(self) -> bool:
+        if self.name is None:
+            return bool(self.holder == self.value)
         get = dict.get if isinstance(self.holder, dict) else getattr
         return get(self.holder, self.name, _ABSENT) is self.value
 
 
 class Capture:
-    """The definitions that some values need. `prefix` goes before the name of each."""
+    """The definitions that some values need, and the watches on what those definitions use."""
 
-    def __init__(self, prefix: str = "", known: Mapping[int, str] | None = None) -> None:
+    def __init__(self, prefix: str = "", kernel: "Capture | None" = None) -> None:
+        """`prefix` goes before the name of each definition. Those of `kernel` are used, and not repeated."""
         self.definitions: dict[str, Definition] = {}
         self.watches: list[Watch] = []
+        self._prefix = prefix
         # By the id of the function or class.
-        self._prefix, self._names = prefix, dict(known or {})
+        self._names: dict[int, str] = dict(kernel._names) if kernel else {}
+        # The attribute names that occur in any source.
+        self._attributes: frozenset[str] = kernel._attributes if kernel else frozenset()
+        self._classes: list[type] = []
+        # How many definitions are being captured. An argument itself needs no watch, since each launch reads it.
+        self._depth = 0
         # By the digest of a source.
         self._parsed: Mapping[str, Names] = {}
 
@@ -67,14 +83,28 @@ class Capture:
         """Describe an argument. Return its text, and the capture of any definitions that it adds to the kernel's."""
         if value is None or type(value) in (bool, int):  # nearly all are
             return f"={value!r}", _NOTHING
-        added = Capture(known=self._names)
-        with _as_capture_error():
-            expression = added.expression(value)
+        added = Capture(kernel=self)
+        expression = added._complete(added.expression, value)
         if added.definitions:
             # Their names carry their digest, so that the text changes when their source does.
-            added = Capture(f"{short_digest(added.definitions)}/", self._names)
-            expression = added.expression(value)
+            added = Capture(f"{short_digest(added.definitions)}/", self)
+            expression = added._complete(added.expression, value)
         return f"={expression}", added
+
+    def _complete(self, capture: Callable[[Any], str], value: Any) -> str:
+        """Return `capture(value)`, and then add what can be known only once every source has been read."""
+        try:
+            expression = capture(value)
+            self._depth += 1
+            for kind in self._classes:
+                self._add_class_attributes(kind)
+            # Drop repeats, and attributes that are computed afresh at each read, which no identity test can follow.
+            self.watches = list({watch.place(): watch for watch in self.watches if watch.holds()}.values())
+        except CaptureError:
+            raise
+        except Exception as error:  # reading a program's objects runs its code, which may raise anything
+            raise CaptureError(f"reading its globals raised {type(error).__name__}: {error}") from None
+        return expression
 
     def expression(self, value: Any) -> str:
         """Return an expression that rebuilds `value`, adding the definitions that it needs."""
@@ -82,7 +112,7 @@ class Capture:
         if value is None or kind in (bool, int, str, bytes):
             return repr(value)
         if kind is tl.constexpr:
-            self.watches.append(Watch(value, "value", value.value))
+            self.watches += [Watch(value, "value", value.value)] if self._depth else []
             return f"tl.constexpr({self.expression(value.value)})"
         if kind is tl.dtype:
             return repr(value).replace("triton.language", "tl")
@@ -106,8 +136,13 @@ class Capture:
 
     def _collection(self, value: Any) -> str:
         kind = type(value)
-        if kind is dict:
-            return "{" + ", ".join(f"{self.expression(k)}: {self.expression(v)}" for k, v in value.items()) + "}"
+        if self._depth and isinstance(value, list | set | dict):
+            self.watches.append(Watch(value, None, copy.copy(value)))
+        if isinstance(value, dict):
+            if kind not in (dict, collections.OrderedDict):
+                raise CaptureError(f"it uses a {kind.__qualname__}, which cannot be written as source; use a dict")
+            pairs = "{" + ", ".join(f"{self.expression(k)}: {self.expression(v)}" for k, v in value.items()) + "}"
+            return pairs if kind is dict else f"{self.expression(kind)}({pairs})"
         items = [self.expression(item) for item in value]
         if kind is tuple:
             return f"({', '.join(items)}{',' * (len(items) == 1)})"
@@ -136,7 +171,12 @@ class Capture:
                 name += "_"
             # Its place is taken first, since it may call itself, and so that the kernel precedes its helpers.
             self._names[id(value)], self.definitions[name] = name, Definition("function", "")
-            self.definitions[name] = self._class_source(value) if isinstance(value, type) else self._function(value)
+            self._depth += 1
+            try:
+                definition = self._class_source(value) if isinstance(value, type) else self._function(value)
+            finally:
+                self._depth -= 1
+            self.definitions[name] = definition
         return f"defined({self._names[id(value)]!r})"
 
     def _function(self, value: Any) -> Definition:
@@ -153,19 +193,24 @@ class Capture:
 
     def _class_source(self, kind: type) -> Definition:
         source = tidy_source(_class_text(kind))
-        names = self._globals(source, vars(sys.modules[kind.__module__]), {})
-        # A class attribute may have been computed from the environment, so its value is kept too.
+        self._classes.append(kind)
+        return Definition("class", source, self._globals(source, vars(sys.modules[kind.__module__]), {}))
+
+    def _add_class_attributes(self, kind: type) -> None:
+        """Keep the values of a class's attributes, which may have been computed from the environment or set later."""
+        names = self.definitions[self._names[id(kind)]].globals
         for name, member in vars(kind).items():
-            if isinstance(member, tl.constexpr):
+            is_data = not (callable(member) or hasattr(member, "__get__") or name.startswith("__"))
+            if isinstance(member, tl.constexpr) or (is_data and name in self._attributes):
                 self.watches.append(Watch(kind, name, member))
                 names[f"{kind.__name__}.{name}"] = self.expression(member)
-        return Definition("class", source, names)
 
     def _names_in(self, source: str) -> Names:
         return self._parsed.get(short_digest(source)) or names_in(source)
 
     def _globals(self, source: str, scope: dict[str, Any], cells: Mapping[str, Any]) -> dict[str, str]:
         names, found = self._names_in(source), dict[str, str]()
+        self._attributes |= {attribute for name in names.dotted for attribute in name.split(".")[1:]}
         for name in sorted({*names.globals, *names.outside, *names.locals}):
             if name not in scope and name not in cells:
                 continue
@@ -173,7 +218,8 @@ class Capture:
             if name in names.locals and not isinstance(watch.value, tl.constexpr):
                 continue
             try:
-                found |= self._dotted(name, watch, names.dotted)
+                with self._undone_on_error():
+                    found |= self._dotted(name, watch, names.dotted)
             except CaptureError as error:
                 if name not in names.outside:  # an annotation is not evaluated, and a default is captured by value
                     raise CaptureError(f"{name}: {error}") from None
@@ -194,11 +240,22 @@ class Capture:
             return {path: reference} | (inner if any(not it.startswith("imported(") for it in inner.values()) else {})
         self.watches.append(watch)
         try:
-            return {path: self.expression(value)}
+            with self._undone_on_error():
+                return {path: self.expression(value)}
         except CaptureError:
             if not members or callable(value):
                 raise
         return {path: "namespace()"} | capture(members)
+
+    @contextlib.contextmanager
+    def _undone_on_error(self) -> Iterator[None]:
+        """Keep nothing of a value that was captured only in part."""
+        before = dict(self.definitions), dict(self._names), list(self.watches), list(self._classes)
+        try:
+            yield
+        except CaptureError:
+            self.definitions, self._names, self.watches, self._classes = before
+            raise
 
 
 _NOTHING = Capture()
@@ -211,9 +268,7 @@ class KernelCapture(Capture):
         """`parsed` has the names in some sources, as a `VariantTable` holds them. Other sources are parsed here."""
         super().__init__()
         self._parsed = parsed or {}
-        with _as_capture_error():
-            self._define(kernel)
-        self.watches = lasting(self.watches)
+        self._complete(self._define, kernel)
         self.digest = source_digest(self.definitions)
         self.name = name_of(kernel)
         self.parameters_read = frozenset(self._names_in(next(iter(self.definitions.values())).source).parameters_read)
@@ -222,26 +277,16 @@ class KernelCapture(Capture):
         """Tell whether the kernel's source, helpers and globals are still those that were captured."""
         return all(map(Watch.holds, self.watches))
 
+    def watch_also(self, watches: list[Watch]) -> bool:
+        """Add `watches`, and tell whether any of them is new."""
+        known = {watch.place() for watch in self.watches}
+        self.watches += (new := [watch for watch in watches if watch.place() not in known])
+        return bool(new)
+
 
 def name_of(kernel: Any) -> str:
     """Return "module:function". A spawned process imports the main module under another name, which is undone."""
     return f"{kernel.__module__.replace('__mp_main__', '__main__')}:{kernel.fn.__qualname__}"
-
-
-@contextlib.contextmanager
-def _as_capture_error() -> Iterator[None]:
-    """Reading a program's objects runs its code, which may raise anything."""
-    try:
-        yield
-    except CaptureError:
-        raise
-    except Exception as error:
-        raise CaptureError(f"reading its globals raised {type(error).__name__}: {error}") from None
-
-
-def lasting(watches: list[Watch]) -> list[Watch]:
-    """Drop repeats, and attributes that are computed afresh at each read, which no identity test can follow."""
-    return list({(id(watch.holder), watch.name): watch for watch in watches if watch.holds()}.values())
 
 
 def _look_up(name: str, scope: dict[str, Any], cells: Mapping[str, Any]) -> Watch:
@@ -254,7 +299,14 @@ def _is_in_library(module: object) -> bool:
     return isinstance(module, str) and module.partition(".")[0] in _LIBRARIES
 
 
+def _is_others_kernel(value: Any) -> bool:
+    """Tell whether `value` is Triton code from outside Triton. Even torch's is copied, since its version may change."""
+    return triton_private.is_jit(value) and value.__module__.partition(".")[0] != "triton"
+
+
 def _is_foreign(member: Any) -> bool:
+    if _is_others_kernel(member):
+        return True
     return callable(member) and not _is_in_library(getattr(member, "__module__", "builtins") or "builtins")
 
 
@@ -264,6 +316,8 @@ def _library_reference(value: Any) -> str | None:
         return f"imported({value.__name__!r})" if _is_in_library(value.__name__) else None
     if type(value).__module__ == "torch" and type(value).__name__ == "dtype":
         return f"imported('torch').{str(value).removeprefix('torch.')}"
+    if _is_others_kernel(value):
+        return None
     if not (_is_in_library(getattr(value, "__module__", None)) and hasattr(value, "__qualname__")):
         return None
     # Gluon wraps some of Triton's functions, and the wrappers keep the name of Triton's module.

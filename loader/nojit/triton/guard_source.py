@@ -52,8 +52,12 @@ class GuardSource(Unrolled):
 
     def watch(self, watch: Watch) -> None:
         holder, value = self.name(watch.holder), self.name(watch.value)
-        read = f"{holder}.get({watch.name!r})" if isinstance(watch.holder, dict) else f"{holder}.{watch.name}"
-        self._tests.append(f"{read} is {value}")
+        if watch.name is None:
+            self._tests.append(f"{holder} == {value}")
+        elif isinstance(watch.holder, dict):
+            self._tests.append(f"{holder}.get({watch.name!r}) is {value}")
+        else:
+            self._tests.append(f"{holder}.{watch.name} is {value}")
 
     def take_tests(self) -> list[str]:
         """Return the tests that have been collected since the last call."""

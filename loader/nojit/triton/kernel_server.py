@@ -179,9 +179,8 @@ class KernelServer:
             self.catalog.misses.miss(self.name, self.capture, miss)
             guard.missed[key] = True
             return self._launch_with_jit(grid, args, kwargs, stream)
-        if launch.watches and self.capture and not set(map(_identity, launch.watches)) <= self._watched():
+        if self.capture and self.capture.watch_also(launch.watches):
             # A function among the arguments is part of the kernel, so guards must watch its globals too.
-            self.capture.watches += launch.watches
             self.guards.clear()
             return self.guards.launch(grid, *args, _nj_stream=stream, **kwargs)
         device, current = self._device_and_stream(stream)
@@ -192,9 +191,6 @@ class KernelServer:
         bound.counter = self.counts.slow if self._is_slow(launch, variant) else self.counts.hits
         guards.remember(guard.table, key, bound)
         return guard.launch(grid, *args, _nj_stream=stream, **kwargs)
-
-    def _watched(self) -> set[tuple[int, str, int]]:
-        return set(map(_identity, self.capture.watches if self.capture else ()))
 
     def _is_slow(self, launch: Launch, variant: BuiltVariant) -> bool:
         """Report a launch that gets one of the slow fallbacks, and tell whether this is one."""
@@ -237,7 +233,3 @@ class KernelServer:
 def has_hook(hook: Any) -> bool:
     """A launch hook is None, a function, or a chain of functions, which is usually empty."""
     return bool(getattr(hook, "calls", hook))
-
-
-def _identity(watch: Any) -> tuple[int, str, int]:
-    return id(watch.holder), watch.name, id(watch.value)

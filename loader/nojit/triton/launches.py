@@ -1,9 +1,11 @@
 """Describe launches and autotuner choices in the texts of `nojit.format.recorded`. Recording and serving share this."""
 
+import base64
 import functools
 import sys
 from collections.abc import Mapping
 from importlib import metadata
+from pathlib import Path
 from typing import Any, NamedTuple
 
 from nojit.format.recorded import (
@@ -14,16 +16,17 @@ from nojit.format.recorded import (
     Observation,
     Specialization,
     is_integer,
+    short_digest,
 )
 from nojit.triton import triton_private
-from nojit.triton.capture import CaptureError, KernelCapture, Watch, lasting
+from nojit.triton.capture import CaptureError, KernelCapture, Watch
 from nojit.triton.triton_private import Leaf
 
 
 class Launch(NamedTuple):
     leaves: list[Leaf]
     specialization: Specialization
-    # Of the functions and classes among the arguments.
+    # Of the functions and classes among the arguments, and of the libraries among the options.
     definitions: dict[str, Definition]
     watches: list[Watch]
 
@@ -41,7 +44,7 @@ def describe_launch(kernel: Any, capture: KernelCapture, args: tuple[Any, ...], 
     def constant(value: Any) -> str:
         text, added = capture.constant(value)
         launch.definitions.update(added.definitions)
-        launch.watches.extend(lasting(added.watches) if added.definitions else ())
+        launch.watches.extend(added.watches)
         return text
 
     for leaf in leaves:
@@ -56,10 +59,33 @@ def describe_launch(kernel: Any, capture: KernelCapture, args: tuple[Any, ...], 
         else:
             text = constant(leaf.value)
         launch.specialization.arguments[leaf.path] = text
-    for name in options.keys() & {"extern_libs", "ir_override"}:
-        raise CaptureError(f"its option {name} names files on this machine")
-    launch.specialization.options.update({name: constant(value) for name, value in options.items()})
+    if "ir_override" in options:
+        raise CaptureError("its option ir_override replaces its source with a file")
+    for name, value in options.items():
+        text = _libraries(value, launch.definitions) if name == "extern_libs" else constant(value)
+        launch.specialization.options[name] = text
     return launch
+
+
+def _libraries(paths: Mapping[str, str], definitions: dict[str, Definition]) -> str:
+    """Describe the option `extern_libs` by its files' contents, and add those to `definitions`."""
+    items = []
+    for name, path in paths.items():
+        try:
+            status = Path(path).stat()
+            digest, library = _library(Path(path).absolute(), status.st_mtime_ns, status.st_size)
+        except OSError as error:
+            raise CaptureError(f"its library {name} cannot be read: {error.strerror}") from None
+        definitions[label := f"{digest}/{name}"] = library
+        items.append(f"{name!r}: defined({label!r})")
+    return f"={{{', '.join(items)}}}"
+
+
+@functools.lru_cache(maxsize=16)
+def _library(path: Path, modified_ns: int, size: int) -> tuple[str, Definition]:
+    """Return a file's digest and its definition. The other arguments make the cache notice a changed file."""
+    library = Definition("library", base64.encodebytes(path.read_bytes()).decode())
+    return short_digest(library), library
 
 
 def describe_config(capture: KernelCapture, config: Any) -> dict[str, str]:

@@ -1,20 +1,18 @@
 """Find the names that a definition's source uses. The build does that too, so that a server need not parse."""
 
+import ast
 import contextlib
 import functools
-import re
 import symtable
 from collections.abc import Iterable, Iterator
 
 from nojit.format.recorded import Definition, Names, short_digest
 
-_DOTTED_NAME = re.compile(r"(?<![\w.])[^\W\d]\w*(?:\.[^\W\d]\w*)+")
-
 
 def names_by_source(definitions: Iterable[Definition]) -> dict[str, Names]:
     """Return the names in each definition, by the digest of its source."""
     found = {}
-    for source in (each.source for each in definitions):
+    for source in (each.source for each in definitions if each.kind != "library"):
         with contextlib.suppress(SyntaxError, ValueError):  # the compile reports it, if a variant uses it
             found[short_digest(source)] = names_in(source)
     return found
@@ -31,8 +29,18 @@ def names_in(source: str) -> Names:
     read = {symbol.get_name() for symbol in symbols if symbol.is_referenced() or symbol.is_assigned()}
     outside = {symbol.get_name() for symbol in top.get_symbols() if symbol.is_referenced()}
     locals_ = read - parameters - inside - outside
-    groups = inside, outside - inside, locals_, read & parameters, {*_DOTTED_NAME.findall(source)}
+    groups = inside, outside - inside, locals_, read & parameters, {*_dotted_names(source)}
     return Names(*(tuple(sorted(group)) for group in groups))
+
+
+def _dotted_names(source: str) -> Iterator[str]:
+    """Yield each chain of attributes that starts at a name, such as "tl.math.exp" and "tl.math"."""
+    for node in ast.walk(ast.parse(source)):
+        attributes: list[str] = []
+        while isinstance(node, ast.Attribute):
+            node, attributes = node.value, [node.attr, *attributes]
+        if attributes and isinstance(node, ast.Name):
+            yield ".".join([node.id, *attributes])
 
 
 def _nested_tables(table: symtable.SymbolTable) -> Iterator[symtable.SymbolTable]:

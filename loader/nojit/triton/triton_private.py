@@ -1,5 +1,6 @@
 """The private parts of Triton that recording and serving use. They are the same in 3.6 to 3.9, except where noted."""
 
+import filecmp
 import functools
 import os
 import sys
@@ -25,6 +26,7 @@ from nojit.format.recorded import Toolchain
 SOURCE = "_src"
 PIPELINE_HOOK = "add_stages_inspection_hook"
 OPTION_NAMES = frozenset(CUDAOptions.__dataclass_fields__)
+_LIBDEVICE = Path(triton.__file__).parent / "backends/nvidia/lib/libdevice.10.bc"
 
 # Variables that change what is compiled, and that Triton does not count among its own.
 _MORE_VARIABLES = (
@@ -75,8 +77,19 @@ def specialize(kernel: Any, args: tuple[Any, ...], kwargs: Mapping[str, Any]) ->
     given = {name: value for name, value in kwargs.items() if name in OPTION_NAMES and value is not None}
     given["debug"] = bool(given.get("debug", kernel.debug) or triton.knobs.runtime.debug)
     given["instrumentation_mode"] = triton.knobs.compilation.instrumentation_mode
+    if libraries := _own_libraries(given.pop("extern_libs", {})):
+        given["extern_libs"] = libraries
     defaults = _default_options(backend.target, tuple(toolchain("any").variables.items()))
     return leaves, {name: value for name, value in sorted(given.items()) if value != defaults[name]}
+
+
+def _own_libraries(extern_libs: Any) -> dict[str, str]:
+    """Return the files that Triton would link for this option, except for the libdevice that comes with it."""
+    libraries = dict(extern_libs)
+    libdevice = libraries.get("libdevice") or triton.knobs.nvidia.libdevice_path
+    if not libdevice or (Path(libdevice).is_file() and filecmp.cmp(libdevice, _LIBDEVICE, shallow=False)):
+        return {name: path for name, path in libraries.items() if name != "libdevice"}
+    return libraries | {"libdevice": libdevice}
 
 
 def launch_settings(kernel: Any) -> list[tuple[Any, str]]:

@@ -4,6 +4,7 @@ import dataclasses
 import re
 import shutil
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import pytest
 import torch
@@ -14,8 +15,11 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.nvidia import hopper
 
 import nojit
+from nojit.cuda.cubin import machine_code_digest
 from nojit.format.index import Index, dump_index
 from nojit_aot import recording
+from nojit_aot.backends.cuda.rebuild import Rebuilt
+from nojit_aot.backends.cuda.triton_private import specialize_as
 from nojit_aot.build import build
 from nojit_aot.bundles.diff import changes
 from nojit_aot.bundles.inspect import read_table
@@ -241,3 +245,77 @@ def test_a_launch_with_an_im2col_descriptor_is_not_recorded_and_the_others_are_b
     with nojit.load(workshop.build()).serve_triton():
         program()
     assert [launch.name for launch in (*gpu.launches, *gpu.jit_launches)] == ["scale_kernel", "im2col_kernel"]
+
+
+def test_an_optional_pointer_keeps_its_alignment_in_the_varied_fallback(gpu, workshop):
+    workshop.record(lambda: [kernels.scale(on_gpu, count, bias=count > 256) for count in (256, 2048)])
+    varied = [
+        each.specialization.arguments for each in variants(workshop.build(), "scale_kernel") if each.kind == "varied"
+    ]
+    assert sorted((each["count"], each["bias"]) for each in varied) == [("i32", "*fp32:16"), ("i32", "=None")]
+
+
+LIBRARY = """
+target triple = "nvptx64-nvidia-cuda"
+define i32 @add_constant(i32 %x) {{
+  %sum = add i32 %x, {}
+  ret i32 %sum
+}}
+"""
+
+
+@tl.core.extern
+def add_constant(x, _semantic=None):
+    return tl.core.extern_elementwise("", "", [x], {(tl.int32,): ("add_constant", tl.int32)}, True, _semantic=_semantic)
+
+
+@triton.jit
+def linked_kernel(out):
+    tl.store(out, add_constant(tl.load(out)))
+
+
+def test_a_linked_library_is_recorded_by_its_content(gpu, workshop, tmp_path):
+    def launch(file, constant):
+        (tmp_path / file).write_text(LIBRARY.format(constant))
+        linked_kernel[(1,)](on_gpu(torch.zeros(1, dtype=torch.int32)), extern_libs={"own": str(tmp_path / file)})
+
+    assert not workshop.record(lambda: [launch("one.ll", 1), launch("two.ll", 2)]).notes
+    assert str(tmp_path) not in workshop.file.read_text()
+    for file in tmp_path.glob("*.ll"):
+        file.unlink()
+    with nojit.load(workshop.build()).serve_triton(strict=True):
+        launch("moved.ll", 1)
+        launch("moved too.ll", 2)
+        with pytest.raises(nojit.NoBucketError, match="option extern_libs is"):
+            launch("one.ll", 3)
+    served = [machine_code_digest(image) for image in gpu.images]
+    assert served == [machine_code_digest(each.cubin) for each in gpu.jit_launches]
+    assert len(set(served)) == 2
+
+
+def test_a_copy_of_tritons_libdevice_changes_nothing_and_another_is_a_miss(gpu, strict, tmp_path, monkeypatch):
+    (own,) = Path(triton.__file__).parent.glob("backends/nvidia/lib/libdevice*.bc")
+    copy = shutil.copy(own, tmp_path)
+    for libraries in ({}, {"libdevice": copy}):
+        kernels.scale(on_gpu, 256, extern_libs=libraries)
+    (other := tmp_path / "other.ll").write_text(LIBRARY.format(1))
+    monkeypatch.setenv("TRITON_LIBDEVICE_PATH", str(other))
+    with pytest.raises(nojit.NoBucketError, match=r"option extern_libs is \{'libdevice'"):
+        kernels.scale(on_gpu, 256)
+    assert len(gpu.launches) == 2
+
+
+@triton.jit(debug=True)
+def asserting_kernel(out):
+    tl.device_assert(tl.load(out) > 0, "not positive")
+
+
+def test_a_cubin_with_assertions_does_not_depend_on_what_its_worker_compiled_before(gpu, workshop):
+    (kernel,) = workshop.record(lambda: asserting_kernel[(1,)](on_gpu(torch.zeros(1)))).recording.kernels.values()
+
+    def cubin():
+        rebuilt = Rebuilt(kernel.definitions).kernel
+        specialized = specialize_as(rebuilt, {"out": (None, "*fp32", "D")}, {"debug": True}, 90)
+        return specialized.compile_as_the_jit().asm["cubin"]
+
+    assert cubin() == cubin()

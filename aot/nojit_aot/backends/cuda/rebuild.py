@@ -3,19 +3,21 @@
 import __future__
 
 import ast
+import base64
 import collections
 import functools
 import importlib
 import linecache
+import tempfile
 from collections.abc import Mapping
 from types import ModuleType
-from typing import Any
+from typing import IO, Any
 
 import triton
 import triton.language as tl
 from triton.experimental import gluon
 
-from nojit.format.recorded import Definition
+from nojit.format.recorded import Definition, short_digest
 from nojit_aot.errors import BuildError
 
 _MODULE = "recorded"
@@ -50,6 +52,8 @@ class Rebuilt:
             definition, scope = self._definitions[name], {"__name__": _MODULE}
             if definition.kind == "class":
                 self._define_class(name, definition, scope)
+            elif definition.kind == "library":
+                self._objects[name] = f"/proc/self/fd/{_library_file(definition.source).fileno()}"
             else:
                 # Its globals are filled in afterwards, since they may refer back to it.
                 self._objects[name] = self._function(definition, scope)
@@ -99,9 +103,18 @@ class Rebuilt:
 
 def _execute(tree: ast.Module, source: str, scope: dict[str, Any], flags: int) -> None:
     """Triton reads a function's source through `inspect`, which finds it in `linecache`."""
-    filename = f"<recorded {len(linecache.cache)}>"
+    # A device assertion puts this name into the cubin, so it must not depend on what the worker compiled before.
+    filename = f"<recorded {short_digest(source)[:12]}>"
     linecache.cache[filename] = len(source), None, source.splitlines(keepends=True), filename
     exec(compile(tree, filename, "exec", flags, dont_inherit=True), scope)
+
+
+@functools.cache
+def _library_file(content: str) -> IO[bytes]:
+    """Write a library to a file that has no name, and so lasts exactly as long as this process."""
+    file = tempfile.TemporaryFile(buffering=0)  # noqa: SIM115
+    file.write(base64.b64decode(content))
+    return file
 
 
 def _enumeration(base: Any, name: str, members: Any, mixin: type | None) -> Any:
