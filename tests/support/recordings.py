@@ -16,6 +16,7 @@ def forget():
     for value in vars(kernels).values():
         while isinstance(value, triton.runtime.KernelInterface):
             getattr(value, "device_caches", getattr(value, "cache", {})).clear()
+            vars(value).pop("do_bench", None)  # an autotuner keeps that of the first driver
             value = value.fn
 
 
@@ -25,9 +26,9 @@ class Workshop:
     def __init__(self, folder, cache):
         self.file, self.bundle, self._cache = folder / "server.toml", folder / "bundle", cache
 
-    def record(self, program):
+    def record(self, program, known_choices=None):
         forget()
-        recorder = Recorder(journal_path(self.file))
+        recorder = Recorder(journal_path(self.file), known_choices)
         try:
             program()
         finally:

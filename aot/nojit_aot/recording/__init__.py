@@ -37,11 +37,14 @@ def record(out: Path, command: Sequence[str]) -> int:
 
 
 def merge(out: Path, misses: Sequence[Path] = ()) -> Merged:
-    """Add its own journal, and any files of saved `misses`, to the recording `out`, which is created if need be."""
+    """Add its own journal, and any files of saved `misses`, to the recording `out`, which is created if need be.
+
+    Launches with another toolchain than the recording's are set aside, and reported once the others have been added.
+    """
     out.parent.mkdir(parents=True, exist_ok=True)
     with journal.locked(own := journal_path(out)):
         recording = read_recording(out, with_journal=False) if out.exists() else Recording(str(out))
-        before, known, notes = render(recording), _count(recording), []
+        before, known, notes, refused = render(recording), _count(recording), [], []
         for path in (*([own] if own.exists() else []), *misses):
             for seen in read_journal(path):
                 if not isinstance(seen, Observation):
@@ -50,13 +53,21 @@ def merge(out: Path, misses: Sequence[Path] = ()) -> Merged:
                 try:
                     recording.observe(seen)
                 except ManifestError as error:
-                    if path is own:  # or it would stop every later command
-                        own.rename(path := own.with_suffix(".refused"))
-                    raise ManifestError(f"{error}. `nojit record --merge {path}` adds it to another file.") from None
+                    refused.append((seen, error))
         if (text := render(recording)) != before or not out.exists():
             replace_file(out.resolve(), text.encode())
+        if refused:  # they leave the journal, or they would stop every later command
+            _keep(kept := own.with_suffix(".refused"), [seen for seen, _ in refused])
         own.unlink(missing_ok=True)
+    if refused:
+        raise ManifestError(f"{refused[0][1]}. `nojit record --merge {kept}` adds it to another file.")
     return Merged(recording, _count(recording) - known, notes)
+
+
+def _keep(path: Path, observations: list[Observation]) -> None:
+    """Add `observations` to the journal `path`, whose folder the caller has locked."""
+    lines = dict.fromkeys(map(journal.line, [*(read_journal(path) if path.exists() else ()), *observations]))
+    replace_file(path, "".join(lines).encode())
 
 
 def _count(recording: Recording) -> int:

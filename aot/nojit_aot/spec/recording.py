@@ -3,9 +3,11 @@
 Arguments and options are kept as the TOML file spells them, since a person may have written a list or a range.
 """
 
-import dataclasses
+import ast
+import functools
 import itertools
 import math
+import operator
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -20,6 +22,7 @@ from nojit_aot.errors import ManifestError
 MAX_VARIANTS = 4096
 
 _RUN_TIME_ARGUMENT = re.compile(r"(\*\w+|[iu]\d+)(:16)?|i32=1|fp\d+|bf16|tensordesc\w*<.*>|tuple(=.+)?", re.DOTALL)
+_NO_TEXTS = itertools.repeat(frozenset[str]())
 
 
 @dataclass(frozen=True)
@@ -54,12 +57,20 @@ def texts_of(value: Any) -> list[str]:
         case str():
             raise SchemaError("", "expected a type such as *bf16:16 or i32; write a string as { python = \"'a'\" }")
         case {"python": str(expression), **others} if not others:
-            return [f"={expression}"]
+            return [f"={_as_captured(expression)}"]
         case dict():
             return [f"={number}" for number in decode(_Range, value).values()]
         case [_, *_]:
             return list(dict.fromkeys(text for item in value for text in texts_of(item)))
     raise SchemaError("", f"expected a number, a type, a list, a range or {{ python = ... }}, found {value!r}")
+
+
+def _as_captured(expression: str) -> str:
+    """Spell an expression as a capture does, since a launch is matched by the text: `'a'` for `"a"`, for example."""
+    try:
+        return ast.unparse(ast.parse(expression.strip(), mode="eval"))
+    except (SyntaxError, ValueError, RecursionError):
+        raise SchemaError("", f"expected a Python expression, found {expression!r}") from None
 
 
 def value_of(text: str) -> Any:
@@ -84,7 +95,7 @@ class VariantRecord:
 
     def count(self) -> int:
         """Return the number of combinations."""
-        return math.prod(len(texts_of(value)) for value in (*self.arguments.values(), *self.options.values()))
+        return math.prod(map(len, self.texts.values()))
 
     def specializations(self) -> Iterator[tuple[Specialization, str | None]]:
         """Yield each combination, with the digest of the JIT's machine code if it is known."""
@@ -93,12 +104,16 @@ class VariantRecord:
             specialization = Specialization(arguments, options)
             yield specialization, code if launched == _short(specialization) else None
 
+    @functools.cached_property
+    def texts(self) -> dict[tuple[str, str], frozenset[str]]:
+        """The texts of each argument and option. Unlike the values, they tell 1 from 1.0 and True."""
+        tables = {"arguments": self.arguments, "options": self.options}
+        return {(part, name): frozenset(texts_of(it)) for part, table in tables.items() for name, it in table.items()}
+
     def covers(self, other: "VariantRecord") -> bool:
         """Tell whether every combination of `other` is also one of these."""
-        return all(
-            ours.keys() == theirs.keys() and all({*texts_of(ours[name])} >= {*texts_of(theirs[name])} for name in ours)
-            for ours, theirs in ((self.arguments, other.arguments), (self.options, other.options))
-        )
+        ours, theirs = self.texts, other.texts
+        return len(ours) == len(theirs) and all(map(operator.ge, map(ours.get, theirs, _NO_TEXTS), theirs.values()))
 
 
 @dataclass
@@ -122,17 +137,20 @@ class KernelRecord:
         if other.steady is not None:
             self.steady = other.steady if self.steady is None else dict(self.steady.items() & other.steady.items())
         for variant in other.variants:
-            # A miss has no machine code. The same launch, once it has been recorded, does.
-            self.variants = [
-                variant if variant.jit_code and each == dataclasses.replace(variant, jit_code=None) else each
-                for each in self.variants
-            ]
-            if not any(each.covers(variant) for each in self.variants):
-                self.variants.append(variant)
+            self._add_variant(variant)
         for choice in other.choices:
             same_key = [each for each in self.choices if (each.key, each.dtypes) == (choice.key, choice.dtypes)]
             if choice not in same_key and (choice.timed or not same_key):
                 self.choices = [each for each in self.choices if each.timed or each not in same_key] + [choice]
+
+    def _add_variant(self, variant: VariantRecord) -> None:
+        for at, known in enumerate(self.variants):
+            if known.covers(variant):
+                # A miss has no machine code. The same launch, once it has been recorded, does.
+                if variant.jit_code and not known.jit_code and variant.covers(known):
+                    self.variants[at] = variant
+                return
+        self.variants.append(variant)
 
 
 @dataclass

@@ -8,8 +8,11 @@ import atexit
 import functools
 import json
 import os
+import sys
 from pathlib import Path
 from typing import Any
+
+from nojit.errors import IncompatibleBundleError
 
 VARIABLE = "NOJIT_TRITON"
 
@@ -35,7 +38,15 @@ def start(record: str | None = None, known_choices: str | None = None, **serve: 
     # A program that configures logging shows the messages itself.
     handler.addFilter(lambda _: not logging.getLogger().handlers)
     logger.addHandler(handler)
-    _record(record, known_choices) if record else _serve(**serve)
+    try:
+        _record(record, known_choices) if record else _serve(**serve)
+    except (ImportError, AttributeError) as error:
+        # An ImportError from `import triton` would make many programs go on without Triton.
+        found = getattr(sys.modules["triton"], "__version__", "of an unknown version")
+        raise IncompatibleBundleError(
+            f"nojit cannot record or serve kernels with Triton {found} ({error}); it works with 3.6, 3.8 and 3.9, "
+            "and a bundle needs the one that `nojit inspect` names"
+        ) from error
 
 
 def _record(journal: str, known_choices: str | None) -> None:

@@ -16,6 +16,10 @@ _FOLDER = os.path.dirname(os.path.abspath(__file__))  # noqa: PTH100, PTH120 (pa
 class _AfterTriton:
     """An import finder that lets the others find Triton, and starts nojit when Triton's own code has run."""
 
+    def __init__(self, settings: str) -> None:
+        # They are kept from the start, since the program may change its environment.
+        self._settings = settings
+
     def find_spec(self, name: str, path: object = None, target: object = None) -> importlib.machinery.ModuleSpec | None:
         if name != "triton":
             return None
@@ -26,13 +30,15 @@ class _AfterTriton:
 
             def execute_and_start(module: object) -> None:
                 execute(module)  # type: ignore[arg-type]
-                _start()
+                if self in sys.meta_path:  # Triton may be imported again
+                    sys.meta_path.remove(self)
+                    _start(self._settings)
 
             spec.loader.exec_module = execute_and_start  # type: ignore[method-assign]
         return spec
 
 
-def _start() -> None:
+def _start(settings: str) -> None:
     import json
 
     if "nojit" not in sys.modules:
@@ -42,7 +48,7 @@ def _start() -> None:
         assert spec and spec.loader  # noqa: PT018
         sys.modules["nojit"] = importlib.util.module_from_spec(spec)
         spec.loader.exec_module(sys.modules["nojit"])
-    importlib.import_module("nojit.startup").start(**json.loads(os.environ["NOJIT_TRITON"]))
+    importlib.import_module("nojit.startup").start(**json.loads(settings))
 
 
 def _run_the_hidden_sitecustomize() -> None:
@@ -56,5 +62,5 @@ def _run_the_hidden_sitecustomize() -> None:
 
 if __name__ == "sitecustomize":
     if "NOJIT_TRITON" in os.environ:
-        sys.meta_path.insert(0, _AfterTriton())
+        sys.meta_path.insert(0, _AfterTriton(os.environ["NOJIT_TRITON"]))
     _run_the_hidden_sitecustomize()

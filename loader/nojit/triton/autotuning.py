@@ -101,10 +101,7 @@ class TunerServer:
         except CaptureError:
             wanted, nearest = None, []
         if (key := triton_private.autotune_key(self.tuner, named)) not in self.tuner.cache:
-            config = nearest[0] if nearest else self._guess(wanted, allowed)
-            # Triton calls this once for each new key. It zeroes the arguments in `reset_to_zero`.
-            self.tuner.pre_hook(named | config.all_kwargs(), reset_only=True)
-            self.tuner.cache[key] = config
+            triton_private.set_choice(self.tuner, key, nearest[0] if nearest else self._guess(wanted, allowed), named)
         config = self.tuner.cache[key]
         return _Known(key, config, config.all_kwargs(), [each for each in nearest if each is not config])
 

@@ -232,7 +232,7 @@ class Capture:
         members = [Watch(value, name, getattr(value, name)) for name in used if hasattr(value, name)]
 
         def capture(members: list[Watch]) -> dict[str, str]:
-            return {key: it for each in members for key, it in self._dotted(start + each.name, each, dotted).items()}
+            return {k: it for each in members for k, it in self._dotted(f"{start}{each.name}", each, dotted).items()}
 
         if isinstance(value, ModuleType) and (reference := _library_reference(value)):
             # A program may have put functions of its own into a library's module.

@@ -13,10 +13,14 @@ from nojit.format.schema import encode
 
 def append(path: Path, record: Any) -> None:
     """Add an `Observation`, or a dict with a note for the summary."""
-    # It starts a new line, in case the last one was cut short.
-    line = "\n" + json.dumps(encode(record), separators=(",", ":")) + "\n"
+    text = line(record)
     with locked(path), path.open("a", encoding="ascii") as file:
-        file.write(line)
+        file.write(text)
+
+
+def line(record: Any) -> str:
+    """Return the text of `record`. It starts a new line, in case the last one was cut short."""
+    return "\n" + json.dumps(encode(record), separators=(",", ":")) + "\n"
 
 
 @contextlib.contextmanager

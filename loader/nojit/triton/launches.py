@@ -22,6 +22,8 @@ from nojit.triton import triton_private
 from nojit.triton.capture import CaptureError, KernelCapture, Watch
 from nojit.triton.triton_private import Leaf
 
+COMPILED_DIRECTLY = "the program passes it to triton.compile itself"
+
 
 class Launch(NamedTuple):
     leaves: list[Leaf]

@@ -77,8 +77,8 @@ def _split(choice: Choice) -> tuple[Hashable, list[float]]:
 
 def _fits(variant: BuiltVariant, launch: Specialization) -> bool:
     built, given = variant.specialization.arguments, launch.arguments
-    return built.keys() == given.keys() and all(
-        built[name] == text or built[name] == without_hint(text) or name in variant.unread
+    return (built.keys() ^ given.keys()).issubset(variant.unread) and all(
+        name in variant.unread or built[name] == text or built[name] == without_hint(text)
         for name, text in given.items()
     )
 

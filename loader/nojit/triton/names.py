@@ -38,7 +38,8 @@ def _dotted_names(source: str) -> Iterator[str]:
     for node in ast.walk(ast.parse(source)):
         attributes: list[str] = []
         while isinstance(node, ast.Attribute):
-            node, attributes = node.value, [node.attr, *attributes]
+            attributes.insert(0, node.attr)
+            node = node.value
         if attributes and isinstance(node, ast.Name):
             yield ".".join([node.id, *attributes])
 

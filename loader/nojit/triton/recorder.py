@@ -15,7 +15,7 @@ from nojit.cuda.cubin import machine_code_digest
 from nojit.format.recorded import Choice
 from nojit.triton import journal, triton_private
 from nojit.triton.capture import KernelCapture
-from nojit.triton.launches import Launch, describe_config, describe_key, describe_launch, observation
+from nojit.triton.launches import COMPILED_DIRECTLY, Launch, describe_config, describe_key, describe_launch, observation
 
 
 class _KernelLog:
@@ -44,10 +44,10 @@ class Recorder:
             (triton.JITFunction, "run"): self._launch,
             (Autotuner, "run"): self._autotune,
             (Autotuner, "_bench"): self._unrecorded,
-            (Autotuner, "warmup"): self._unrecorded,
-            (triton, "compile"): self._compile,
+            (Autotuner, "warmup"): self._warm_up_tuner,
         }
-        self._patches = triton_private.Patches([(*at, _around(getattr(*at), it)) for at, it in watched.items()])
+        patches = [(*at, _around(getattr(*at), it)) for at, it in watched.items()]
+        self._patches = triton_private.Patches([*patches, *triton_private.patches_to_watch_compiles(self._compile)])
 
     def stop(self) -> None:
         self._patches.undo()
@@ -87,10 +87,8 @@ class Recorder:
             capture = self._log(kernel).capture
             choice = describe_key(tuner, capture, named)
             # Timing again might choose another config by chance, and the recording would grow with every run.
-            for known in self._known.get(capture.digest, ()):
-                if known.timed and (known.key, known.dtypes) == (choice.key, choice.dtypes):
-                    for config in (each for each in tuner.configs if describe_config(capture, each) == known.config):
-                        tuner.cache.setdefault(key, config)
+            if key not in tuner.cache and (config := self._known_config(tuner, capture, choice)):
+                triton_private.set_choice(tuner, key, config, named)
         compiled = run(tuner, *args, **kwargs)
         self._written.add((id(tuner), key))
         with self._noting_failure(kernel):
@@ -99,6 +97,13 @@ class Recorder:
                 journal.append(self._path, observation(capture, choice=choice))
         return compiled
 
+    def _known_config(self, tuner: Any, capture: KernelCapture, wanted: Choice) -> Any:
+        """Return the config that an earlier run timed for the key of `wanted`, or None."""
+        for known in self._known.get(capture.digest, ()):
+            if known.timed and (known.key, known.dtypes) == (wanted.key, wanted.dtypes):
+                return next((each for each in tuner.configs if describe_config(capture, each) == known.config), None)
+        return None
+
     def _unrecorded(self, method: Any, /, *args: Any, **kwargs: Any) -> Any:
         outer, self._candidates.active = self._candidates.active, True
         try:
@@ -106,14 +111,14 @@ class Recorder:
         finally:
             self._candidates.active = outer
 
-    def _compile(self, compile: Any, source: Any, /, *args: Any, **kwargs: Any) -> Any:
-        """The JIT does not come through `triton.compile`. Inductor does, and so may a program itself."""
-        name = triton_private.name_of_source(source)
-        if triton_private.is_from_inductor(source):
-            self._note({"inductor": name})
-        else:
-            self._note({"unrecorded": name, "reason": "the program passes it to triton.compile itself"})
-        return compile(source, *args, **kwargs)
+    def _warm_up_tuner(self, warm_up: Any, tuner: Any, /, *args: Any, **kwargs: Any) -> Any:
+        """A warm-up compiles every candidate, and chooses none. An only config is the winner already."""
+        if len(tuner.configs) == 1:
+            return warm_up(tuner, *args, **kwargs)
+        return self._unrecorded(warm_up, tuner, *args, **kwargs)
+
+    def _compile(self, name: str, by_inductor: bool) -> None:
+        self._note({"inductor": name} if by_inductor else {"unrecorded": name, "reason": COMPILED_DIRECTLY})
 
     def _log(self, kernel: Any) -> _KernelLog:
         if id(kernel) not in self._logs or not self._logs[id(kernel)][1].capture.is_current():

@@ -16,6 +16,7 @@ from nojit.format.index import TargetEntry
 from nojit.triton import triton_private
 from nojit.triton.autotuning import TunerServer
 from nojit.triton.kernel_server import Catalog, KernelServer
+from nojit.triton.launches import COMPILED_DIRECTLY
 from nojit.triton.misses import Misses, NotBuilt
 from nojit.triton.wrappers import WrapperServer
 
@@ -30,7 +31,11 @@ class TritonServing:
         self._source, self._exact, self._misses = source, exact, Misses(strict, misses)
         self._jit_run = triton.JITFunction.run
         self._patches = triton_private.Patches(
-            [*self._replacements(), *triton_private.patches_to_spare_gcc(_device_properties)]
+            [
+                *self._replacements(),
+                *triton_private.patches_to_watch_compiles(self._compile),
+                *triton_private.patches_to_spare_gcc(_device_properties),
+            ]
         )
 
     def stats(self) -> dict[str, Any]:
@@ -57,9 +62,15 @@ class TritonServing:
             raise IncompatibleBundleError("the bundle has no recorded kernels for this GPU; `nojit record` makes them")
         return Catalog(entry.recorded, entry.fingerprint, blobs, self._exact, self._misses, self._jit_run, {})
 
+    def _compile(self, name: str, by_inductor: bool) -> None:
+        if by_inductor:
+            self._misses.inductor += 1
+        else:
+            self._misses.miss(name, None, NotBuilt(COMPILED_DIRECTLY))
+
     def _replacements(self) -> list[tuple[Any, str, Any]]:
         """The functions here are on the path of every launch, so they are closures, and as short as they can be."""
-        triton_getitem, compile = triton.JITFunction.__getitem__, triton.compile
+        triton_getitem = triton.JITFunction.__getitem__
         tuner_run, tuner_warmup, heuristics_run = Autotuner.run, Autotuner.warmup, Heuristics.run
         runtime, is_dynamo_tracing = triton.knobs.runtime, triton_private.is_dynamo_tracing
         enter_hook, exit_hook = triton_private.empty_launch_hooks()
@@ -130,14 +141,6 @@ class TritonServing:
             server = tuner_server_of(tuner)
             return server.warm_up(args, kwargs) if server else tuner_warmup(tuner, *args, **kwargs)
 
-        def compile_directly(source: Any, *args: Any, **kwargs: Any) -> Any:
-            if triton_private.is_from_inductor(source):
-                self._misses.inductor += 1
-            else:
-                reason = NotBuilt("the program passes it to triton.compile itself")
-                self._misses.miss(triton_private.name_of_source(source), None, reason)
-            return compile(source, *args, **kwargs)
-
         return [
             (triton.JITFunction, "__getitem__", getitem),
             (triton.JITFunction, "run", run),
@@ -146,7 +149,6 @@ class TritonServing:
             (Heuristics, "run", run_heuristics),
             (Autotuner, "run", run_tuner),
             (Autotuner, "warmup", warm_up_tuner),
-            (triton, "compile", compile_directly),
         ]
 
 

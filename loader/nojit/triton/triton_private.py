@@ -145,13 +145,19 @@ def type_and_hint(value: Any) -> Any:
     return native_specialize_impl(BaseBackend, value, False, True, True)
 
 
-def name_of_source(source: Any) -> str:
-    """Name what `triton.compile` was given: a kernel with its signature, or the path of a file of IR."""
-    return f"{source.fn.__module__}:{source.name}" if hasattr(source, "fn") else Path(source).name
+def patches_to_watch_compiles(report: Callable[[str, bool], None]) -> list[tuple[Any, str, Any]]:
+    """Call `report(name, by_inductor)` before each compile that does not come from the JIT."""
+    compile = triton.compile
 
+    @functools.wraps(compile)
+    def watched(src: Any, *args: Any, **kwargs: Any) -> Any:
+        if sys._getframe(1).f_globals.get("__name__") != triton.JITFunction.__module__:
+            # It is a kernel with its signature, or the path of a file of IR.
+            name = f"{src.fn.__module__}:{src.name}" if hasattr(src, "fn") else Path(src).name
+            report(name, name.startswith("torch._inductor"))
+        return compile(src, *args, **kwargs)
 
-def is_from_inductor(source: Any) -> bool:
-    return name_of_source(source).startswith("torch._inductor")
+    return [(module, "compile", watched) for module in (triton, triton.compiler, triton.compiler.compiler)]
 
 
 def is_dynamo_tracing() -> bool:
@@ -190,6 +196,12 @@ def autotune_key(tuner: Any, named: Mapping[str, Any]) -> tuple[Any, ...]:
     """Return the key under which `tuner.cache` holds the config of a launch with these arguments."""
     dtypes = (str(value.dtype) for name, value in named.items() if name in tuner.arg_names and hasattr(value, "dtype"))
     return (*(named[name] for name in tuner.keys if name in named and name in tuner.arg_names), *dtypes)
+
+
+def set_choice(tuner: Any, key: tuple[Any, ...], config: Any, named: dict[str, Any]) -> None:
+    """Do what Triton does when `config` has won for a new key, such as zeroing the arguments in `reset_to_zero`."""
+    tuner.pre_hook(named | config.all_kwargs(), reset_only=True)
+    tuner.cache[key] = config
 
 
 def when_compiled(compiled: Any, callback: Callable[[bytes], None]) -> None:

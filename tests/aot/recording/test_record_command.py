@@ -140,6 +140,18 @@ def test_misses_are_logged_saved_and_merged(shell):
     assert {each["arguments"].get("BLOCK") for each in artifacts if "scale" in each["op"]} == {"=128", "=512"}
 
 
+def test_a_program_may_clear_its_environment_and_reload_triton(shell):
+    script = "import importlib, os; os.environ.clear(); import triton; importlib.reload(triton)"
+    assert "has 0 kernels" in shell.run(*RECORD, sys.executable, "-c", script, NO_FAKE="1")
+
+
+def test_a_triton_that_is_too_old_stops_the_program_even_if_it_could_do_without(shell):
+    (shell.folder / "triton.py").write_text("__version__ = '3.1.0'")
+    script = "import contextlib\nwith contextlib.suppress(ImportError): import triton"
+    output = shell.run(*RECORD, sys.executable, "-c", script, status=1, NO_FAKE="1")
+    assert "cannot record or serve kernels with Triton 3.1.0" in output
+
+
 @pytest.mark.parametrize(("script", "status"), [("exit 7", 7), ("kill -USR1 $$", -signal.SIGUSR1)])
 def test_record_ends_as_its_command_does(shell, script, status):
     assert "has 0 kernels" in shell.run(*RECORD, "sh", "-c", script, status=status)

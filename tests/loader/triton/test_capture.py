@@ -16,6 +16,7 @@ from triton.experimental.gluon import language as gl
 from nojit.triton.capture import Capture, KernelCapture
 from nojit_aot.backends.cuda import triton_private
 from nojit_aot.backends.cuda.rebuild import Rebuilt
+from nojit_aot.spec.recording import texts_of, value_of
 
 
 class Mode(enum.IntEnum):
@@ -75,6 +76,7 @@ def round_trip(value):
     capture = Capture()
     capture.expression(_anything)
     expression = capture.expression(value)
+    assert texts_of(value_of(f"={expression}")) == [f"={expression}"]  # or else no launch would match the recording
     return Rebuilt(capture.definitions).evaluate(expression)
 
 

@@ -1,6 +1,7 @@
 """The file of a recording, as a person edits it, and what a build makes of it."""
 
 import dataclasses
+import functools
 import re
 import shutil
 from concurrent.futures import ThreadPoolExecutor
@@ -27,6 +28,7 @@ from nojit_aot.errors import BuildError, ManifestError
 from nojit_aot.manifest import read_manifests, read_recording
 from nojit_aot.recording.render import render
 from nojit_aot.recording.summary import summary
+from nojit_aot.spec.recording import KernelRecord, VariantRecord
 from nojit_aot.verify import verify
 from support import recorded_kernels as kernels
 from support.bundles import OP_NAME, write_spec
@@ -120,6 +122,7 @@ def test_lists_ranges_and_comments_are_built_and_survive_further_runs(gpu, small
         ("BLOCK = 512", "BLOCK = { first = 1, last = 9, step = 0 }", "a positive `step`"),
         ("BLOCK = 512", "BLOCK = { first = 1, lats = 9 }", "did you mean 'last'"),
         ("BLOCK = 512", "BLOCK = { first = 1, last = 99999999999999 }", "past the limit of 4096"),
+        ("BLOCK = 512", 'BLOCK = { python = "5 +" }', "arguments.BLOCK: expected a Python expression, found '5 +'"),
         ("steady", "stedy", "did you mean 'steady'"),
         ('"sm90"', '"sm75"', "recorded on sm75; expected one of sm80"),
         (f'"{triton.__version__}"', '"3.0.0"', "install triton==3.0.0"),
@@ -189,6 +192,65 @@ def test_a_run_with_another_toolchain_is_kept_apart(gpu, small, monkeypatch):
         small.record(lambda: kernels.fill(on_gpu, 256))
     assert small.file.read_text() == before
     assert recording.merge(small.file.with_name("b.toml"), [small.file.with_suffix(".toml.refused")]).new_variants == 1
+
+
+def test_a_run_that_changes_its_toolchain_loses_no_launch(gpu, workshop, monkeypatch):
+    def program(block):
+        kernels.scale(on_gpu, 256, block=block)
+        with monkeypatch.context() as patch:
+            patch.setenv("TRITON_F32_DEFAULT", "ieee")
+            kernels.scale(on_gpu, 256, block=block * 4)
+
+    for block in (64, 128):
+        with pytest.raises(ManifestError, match="without TRITON_F32_DEFAULT"):
+            workshop.record(functools.partial(program, block))
+    other = recording.merge(workshop.file.with_name("b.toml"), [workshop.file.with_suffix(".toml.refused")]).recording
+    for each, blocks in [(read_recording(workshop.file), [64, 128]), (other, [256, 512])]:
+        (kernel,) = each.kernels.values()
+        assert [variant.arguments["BLOCK"] for variant in kernel.variants] == blocks
+
+
+def test_a_miss_is_not_taken_for_a_launch_whose_constexpr_is_equal_in_python():
+    kernel = KernelRecord("m:k", "", {})
+    variants = [VariantRecord({"FLAG": 1}), VariantRecord({"FLAG": True}, jit_code="a:b"), VariantRecord({"FLAG": 1.0})]
+    kernel.merge(KernelRecord("m:k", "", {}, variants=[*variants, VariantRecord({"FLAG": 1.0}, jit_code="c:d")]))
+    found = [(repr(each.arguments["FLAG"]), each.jit_code) for each in kernel.variants]
+    assert found == [("1", None), ("True", "a:b"), ("1.0", "c:d")]
+
+
+@triton.jit
+def activation_kernel(out, NAME: tl.constexpr, SHAPE: tl.constexpr, UNREAD: tl.constexpr):
+    tl.store(out, SHAPE[0] if NAME == "silu" else SHAPE[1])
+
+
+def test_values_that_a_person_spells_their_own_way_are_served(gpu, workshop):
+    out = on_gpu(torch.zeros(1))
+    workshop.record(lambda: activation_kernel[(1,)](out, "silu", (1, 2), 0))
+    edit(workshop, """{ python = "'silu'" }""", """{ python = '"gelu"' }\nUNREAD = 7""")
+    edit(workshop, "(1, 2)", " (3,4) ")
+    with nojit.load(workshop.build()).serve_triton(strict=True):
+        activation_kernel[(1,)](out, "gelu", (3, 4), 9)
+    assert len(gpu.launches) == 1
+
+
+def test_a_choice_from_an_earlier_run_is_not_timed_but_its_arguments_are_reset(gpu, workshop, monkeypatch):
+    resets = []
+    monkeypatch.setattr(kernels.copy_kernel.fn, "pre_hook", lambda named, reset_only=False: resets.append(reset_only))
+    first = workshop.record(lambda: kernels.copy(on_gpu, 256)).recording
+    assert resets == [False, False, True]
+    workshop.record(lambda: kernels.copy(on_gpu, 256), {digest: it.choices for digest, it in first.kernels.items()})
+    assert resets[3:] == [True]
+
+
+def test_the_warm_up_of_an_autotuner_is_recorded_only_if_it_has_one_config(gpu, workshop, monkeypatch):
+    tuner = kernels.copy_kernel.fn
+
+    def warm_up():
+        tuner.warmup(torch.float32, torch.float32, 256, EVEN=True, grid=(1,))
+
+    assert workshop.record(warm_up).new_variants == 0
+    monkeypatch.setattr(tuner, "configs", tuner.configs[:1])
+    assert workshop.record(warm_up).new_variants == 1
 
 
 def test_a_warm_up_is_recorded_also_when_it_compiles_in_the_background(gpu, workshop):

@@ -295,12 +295,13 @@ def test_a_warm_up_gives_a_kernel_that_can_be_read_and_launched(gpu, strict):
 
 def test_a_direct_compile_is_a_miss_unless_it_is_inductors(gpu, strict, monkeypatch):
     source = triton.compiler.ASTSource(helpers.square, {"values": "fp32"})
-    with pytest.raises(nojit.NoBucketError, match=r"passes it to triton\.compile"):
-        triton.compile(source)
+    for module in (triton, triton.compiler):
+        with pytest.raises(nojit.NoBucketError, match=r"passes it to triton\.compile"):
+            module.compile(src=source)
     monkeypatch.setattr(kernels.device_descriptor_kernel, "__module__", "torch._inductor.runtime.compile_tasks.c123")
     types = {"x": "*fp32", "out": "*fp32", "rows": "i32"}
     assert triton.compile(triton.compiler.ASTSource(kernels.device_descriptor_kernel, types)).asm["ptx"]
-    assert [strict.stats()[key] for key in ("inductor", "misses")] == [1, 1]
+    assert [strict.stats()[key] for key in ("inductor", "misses")] == [1, 2]
 
 
 def test_stopping_gives_the_call_sites_back(gpu, recorded):
