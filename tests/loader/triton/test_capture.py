@@ -172,7 +172,7 @@ CHANGES = {
     "a field of a dataclass": lambda patch: patch.setattr(TUNING.value, "step", 5),
     "an attribute of a class": lambda patch: patch.setattr(Limits, "LOW", 2.0),
     "a helper from torch": lambda patch: patch.setattr(
-        triton_helpers.maximum, "_src", triton_helpers.maximum.src.replace(">", "<")
+        triton_helpers.maximum, "_src", "def maximum(a, b):\n    return b"
     ),
 }
 
