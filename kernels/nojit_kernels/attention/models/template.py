@@ -86,7 +86,7 @@ def _sizes(op: str, context: int) -> list[str]:
     buckets = {"tokens": [16, 64, 256, 2048], "seqs": [8, 256], "pages_per_seq": [pages]}
     overrides: dict[str, tuple[str, dict[str, Any]]] = {
         "cuda": (
-            "Buckets that share a schedule share their cubins, so wide bounds cost nothing here.",
+            "Buckets that are tiled alike share their cubins, so wide bounds cost little here.",
             {
                 "buckets.tokens": [16, 64, 256, 2048, 16384],
                 "buckets.pages_per_seq": sorted({pages, math.ceil(context / PAGE_SIZE)}),
