@@ -25,6 +25,11 @@ class Launch(NamedTuple):
     attributes: dict
 
 
+def address_of(argument):
+    """What a C function would receive for a pointer argument."""
+    return ctypes.cast(argument, ctypes.c_void_p).value
+
+
 class FakeDriver:
     """Context `n + 1` is device n's. Methods have the driver's names and conventions."""
 
@@ -117,13 +122,13 @@ class FakeDriver:
         result._obj.value = b"the fake driver says no"
 
     def cuLaunchKernelEx(self, config, function, separate_parameters, extra):
-        context, name = self.functions[function.value - 1]
+        context, name = self.functions[address_of(function) - 1]
         if self.contexts[-1:] != [context]:
             return 400
         *grid, threads, _, _, shared, stream, attributes, count = struct.unpack("7IPPI", ctypes.string_at(config, 52))
         if extra is None:
-            sizes = parameter_sizes(self.images[function.value - 1])
-            addresses = (ctypes.c_void_p * len(sizes)).from_address(separate_parameters.value)
+            sizes = parameter_sizes(self.images[address_of(function) - 1])
+            addresses = (ctypes.c_void_p * len(sizes)).from_address(address_of(separate_parameters))
             parameters = list(map(ctypes.string_at, addresses, sizes))
         else:
             is_pointer, buffer, is_size, size, end = struct.unpack("5P", ctypes.string_at(extra, 40))

@@ -11,6 +11,8 @@ from nojit.format.plan import Kernel
 
 # Grid, block, shared bytes, stream, and the address and number of the attributes.
 CONFIG = struct.Struct("=7I4xQQI4x")
+# The `struct` code of an address. It needs native mode, where it has 64 bits and packs twice as fast as "Q".
+ADDRESS_CODE = "L"
 
 # From cuda.h. A CUlaunchAttribute is an id and, at byte 8, a union of 64 bytes.
 _ATTRIBUTE = struct.Struct("=i4x3i52x")
@@ -33,7 +35,12 @@ def _attributes(starts_early: bool, cooperative: bool, cluster_size: int) -> tup
     return ctypes.create_string_buffer(b"".join(_ATTRIBUTE.pack(*each) for each in chosen)), len(chosen)
 
 
-def retry_launch(gpu: driver.Device, status: int, *arguments: c_void_p | None) -> None:
+def pointer_argument(address: int) -> Any:
+    """Return `address` as an argument for the driver. ctypes would convert a `c_void_p` to this at every call."""
+    return c_void_p.from_param(address)
+
+
+def retry_launch(gpu: driver.Device, status: int, *arguments: Any) -> None:
     """Handle the `status` of a failed launch. A new thread has no context, which is too rare to ask at every call."""
     if status not in (_INVALID_CONTEXT, _INVALID_HANDLE):
         raise driver.failure(driver.library(), "cuLaunchKernelEx", status)

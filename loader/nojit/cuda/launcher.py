@@ -5,11 +5,10 @@ import functools
 import itertools
 import struct
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from ctypes import c_void_p
 from typing import Any
 
 from nojit.cuda import driver
-from nojit.cuda.launch_config import retry_launch
+from nojit.cuda.launch_config import ADDRESS_CODE, pointer_argument, retry_launch
 from nojit.cuda.packing import BUFFER, CODES, Packing, grid_of
 from nojit.cuda.unrolled import Unrolled
 from nojit.errors import ArgumentError
@@ -58,21 +57,23 @@ class _Template:
         self._code = Unrolled(*(f"varying_{position}" for position in range(len(varying))))
         self._write_packing()
         for place in self._packing.places:
-            self._write_launch(c_void_p(gpu.function(place.kernel, cubins[place.kernel.cubin])), place.is_packed)
+            self._write_launch(gpu.function(place.kernel, cubins[place.kernel.cubin]), place.is_packed)
 
     def fill(self, values: Mapping[str, Any]) -> Launcher:
         buffer = self._buffer_type()
         address = ctypes.addressof(buffer)
-        pointers = [c_void_p(address + at) for place in self._packing.places for at in (place.config, place.parameters)]
+        places = self._packing.places
+        pointers = [pointer_argument(address + at) for place in places for at in (place.config, place.parameters)]
         return self._code.function(buffer, *self._packing.fill({**values, BUFFER: address}), *pointers)
 
     def _write_packing(self) -> None:
         code = self._code
-        codes, packed = "=", [code.blank(), "0"]
+        # Every field is aligned already, so native mode adds no padding.
+        codes, packed, native = "@", [code.blank(), "0"], CODES | {"ptr": ADDRESS_CODE}
         for run in self._packing.runs:
             field, filled = self._packing.fields[run.fields.start], code.blank()
             inputs = ", ".join(f"varying_{position:d}" for position in field.varying)
-            codes += CODES[field.type] if inputs else f"{run.packer.size}s"
+            codes += native[field.type] if inputs else f"{run.packer.size}s"
             if not inputs:
                 packed.append(filled)
             elif field.computed:
@@ -81,12 +82,12 @@ class _Template:
                 packed.append(f"{inputs} + {filled}" if field.value else inputs)
         code.add(f"{code.name(struct.Struct(codes).pack_into)}({', '.join(packed)})")
 
-    def _write_launch(self, function: c_void_p, is_packed: bool) -> None:
+    def _write_launch(self, function: int, is_packed: bool) -> None:
         code = self._code
-        config, listed = code.blank(), code.blank()
+        config, listed, handle = code.blank(), code.blank(), code.name(pointer_argument(function))
         launch, retry = (
             code.name(driver.library().cuLaunchKernelEx),
             code.name(functools.partial(retry_launch, self._gpu)),
         )
-        arguments = f"{config}, {code.name(function)}, " + (f"None, {listed}" if is_packed else f"{listed}, None")
+        arguments = f"{config}, {handle}, " + (f"None, {listed}" if is_packed else f"{listed}, None")
         code.add(f"if status := {launch}({arguments}): {retry}(status, {arguments})")

@@ -7,6 +7,7 @@ from ctypes import c_void_p
 from typing import Any
 
 from nojit.cuda import driver, launch_config, tensor_maps
+from nojit.cuda.launch_config import pointer_argument
 from nojit.errors import ArgumentError, CorruptBundleError
 from nojit.format.plan import Kernel, TensorMap
 from nojit.format.recorded import EQUAL_TO_1, BuiltVariant
@@ -38,13 +39,13 @@ class BoundLaunch:
     def __init__(
         self, variant: BuiltVariant, kernel: Kernel, function: int, leaves: Sequence[Leaf], gpu: Any, stream: int
     ) -> None:
-        self.function, self.cluster_size, self.gpu = c_void_p(function), kernel.cluster_size, gpu
+        self.function, self.cluster_size, self.gpu = pointer_argument(function), kernel.cluster_size, gpu
         self._kernel, self._stream = kernel, stream
         slots, descriptors = sum(map(has_slot, leaves)), sum(map(is_descriptor, leaves))
         size = slots * SLOT_BYTES + launch_config.CONFIG.size + descriptors * _DESCRIPTOR_BYTES + tensor_maps.MAP_ALIGN
         self.buffer = (ctypes.c_uint64 * (size // 8))()
         start = ctypes.addressof(self.buffer)
-        self.config = c_void_p(config := start + slots * SLOT_BYTES)
+        self.config = pointer_argument(config := start + slots * SLOT_BYTES)
         block = kernel.threads, 1, 1, kernel.shared_bytes
         config_fields = 1, 1, 1, *block, stream, *launch_config.attributes(kernel)
         launch_config.CONFIG.pack_into(self.buffer, config - start, *config_fields)
@@ -71,7 +72,7 @@ class BoundLaunch:
         if len(pointers) != variant.parameters:
             raise CorruptBundleError(f"{kernel.name} takes {variant.parameters} parameters, found {len(pointers)}")
         self._pointers = (c_void_p * len(pointers))(*pointers)
-        self.parameters = c_void_p(ctypes.addressof(self._pointers))
+        self.parameters = pointer_argument(ctypes.addressof(self._pointers))
 
     def prepare(self, programs: int, *descriptors: Any) -> Any:
         """Write the tensor descriptors, and return new scratch, which the caller must hold until it has launched."""

@@ -12,6 +12,7 @@ from typing import Any
 import triton.language as tl
 
 from nojit.cuda import driver
+from nojit.cuda.launch_config import ADDRESS_CODE
 from nojit.cuda.unrolled import Unrolled
 from nojit.triton import triton_private
 from nojit.triton.bound_launch import device_pointer, is_descriptor
@@ -84,7 +85,7 @@ class GuardSource(Unrolled):
         self.add(f"if (_nj_rank := {name(len)}(_nj_grid)) == 1: _nj_x, _nj_y, _nj_z = _nj_grid[0], 1, 1")
         self.add("else: _nj_x, _nj_y, _nj_z = _nj_grid[0], _nj_grid[1], 1 if _nj_rank == 2 else _nj_grid[2]")
         self.add("if _nj_x > 0 and _nj_y > 0 and _nj_z > 0:")
-        pack = name(struct.Struct("=" + "".join(self._codes) + "3I").pack_into)
+        pack = name(struct.Struct("@" + "".join(self._codes) + "3I").pack_into)
         self.add(" try:")
         self.add(f"  {pack}({', '.join(['_nj.buffer, 0', *self._slots])}, _nj_x * _nj.cluster_size, _nj_y, _nj_z)")
         prepared = ", ".join(["_nj_x * _nj_y * _nj_z", *self._descriptors])
@@ -133,7 +134,7 @@ class GuardSource(Unrolled):
             self._key.append(f"{self.name(triton_private.type_and_hint)}({source})")
         self._addresses.append(address)
         self._slots.append(address)
-        self._codes.append("Q")
+        self._codes.append(ADDRESS_CODE)
 
     def _scalar(self, source: str, leaf: Leaf) -> None:
         if isinstance(leaf.value, int) and not isinstance(leaf.value, bool):

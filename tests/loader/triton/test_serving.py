@@ -16,7 +16,7 @@ from nojit.triton.names import names_in
 from nojit_aot import recording
 from support import recorded_helpers as helpers
 from support import recorded_kernels as kernels
-from support.fake_gpu import on_gpu
+from support.fake_gpu import address_of, on_gpu
 from support.recordings import usual_traffic
 
 pytestmark = pytest.mark.xdist_group("recorded")
@@ -33,7 +33,7 @@ def test_every_recorded_launch_gets_the_jits_machine_code_and_grid(gpu, recorded
 
     def noting(config, function, *others):
         status = launch(config, function, *others)
-        images.extend([] if status else [gpu.images[function.value - 1]])
+        images.extend([] if status else [gpu.images[address_of(function) - 1]])
         return status
 
     monkeypatch.setattr(gpu, "cuLaunchKernelEx", noting)
