@@ -52,6 +52,10 @@ def chaotic(x, weights):
     return hidden
 
 
+def unmasked_attention(x, weights):
+    return jax.nn.softmax((x @ weights) @ (x @ weights).T / 256) @ x
+
+
 ROWS, SQUARE = ("rows", 8), {"weights": Leaf("float32", (256, 256))}
 
 LEAKY = {
@@ -68,6 +72,8 @@ LEAKY = {
     "beside_large": plain(lambda x: jnp.stack([1e9 * x.sum(), 1e-3 * x.mean()]), (2,)),
     "with_reference": plain(lambda x: x.mean(0), (8,), reference=lambda params, x: x.mean(0)),
     "chaotic": plain(lambda x, weights: chaotic(x - x.mean(0), weights), ("rows", 256), width=256, more=SQUARE),
+    # With unit normal weights, each row would attend to itself alone.
+    "attention": plain(unmasked_attention, ("rows", 256), width=256, more=SQUARE),
     "whole_blocks": plain(lambda x: (x.reshape(-1, 8, 8) + 1).sum((0, 1)), (8,)),
     "pallas": step(lambda xla, params, x: in_blocks(xla, x, lambda rows: jnp.exp(rows).sum(0)), (1, 128), width=128),
 }

@@ -7,9 +7,12 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from nojit.binding import bind
-from nojit_aot.authoring.comparison import first_wrong, identical
+from nojit.format.expr import names_in
+from nojit.format.signature import Array
+from nojit_aot.authoring.comparison import TOLERANCES, first_wrong, identical
 from nojit_aot.authoring.defaults import complete_example
 from nojit_aot.backends import Runner
 from nojit_aot.backends.xla.jit import Jit
@@ -66,9 +69,17 @@ class LeakCheck:
         signature = self._spec.signature
         for sign in (0, -1, 1):
             given = self._spec.op.example(self._spec.params, sizes, self._rng)
-            yield complete_example(signature, given, sizes, self._rng, sign)
+            yield (arguments := complete_example(signature, given, sizes, self._rng, sign))
             if all(array.name in given for array in signature.inputs):
                 return
+            # Unit normal weights saturate a softmax and overflow float16, and either hides a leak.
+            if not sign and (weights := [each for each in signature.inputs if self._is_weight(each, given)]):
+                yield arguments | {each.name: _scaled_down(arguments[each.name]) for each in weights}
+
+    def _is_weight(self, array: Array, given: Arguments) -> bool:
+        """Tell whether `array` is a float matrix that is never padded, and that the example `given` leaves out."""
+        is_padded = any(names_in(size) & self._variant.bucket.keys() for size in array.shape)
+        return array.name not in given and array.dtype in TOLERANCES and len(array.shape) > 1 and not is_padded
 
     def _matches_reference(self, arguments: Arguments) -> bool:
         """A reference also runs at the caller's sizes, and needs no compile. If it is broken, verify reports that."""
@@ -92,3 +103,8 @@ class LeakCheck:
                     "gets, or give the array a `pad` that has no effect"
                 )
         return None
+
+
+def _scaled_down(weights: NDArray[Any]) -> NDArray[Any]:
+    """Scale unit normal `weights` as a network's initializer does, so that a product is no larger than its input."""
+    return np.asarray(weights * np.float32(max(*weights.shape, 1) ** -0.5)).astype(weights.dtype)
