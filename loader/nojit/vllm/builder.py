@@ -3,13 +3,12 @@
 from typing import Any
 
 import torch
-from vllm import envs
 from vllm.v1.attention.backend import AttentionCGSupport, AttentionMetadataBuilder
 
 from nojit.errors import ArgumentError
 from nojit.vllm import coverage
 from nojit.vllm.batch import Batch
-from nojit.vllm.bundle import served_bundle
+from nojit.vllm.bundle import served_bundle, server_limits
 from nojit.vllm.layer import NojitImpl
 
 
@@ -23,7 +22,7 @@ class NojitBuilder(AttentionMetadataBuilder):
         if type(self) is not NojitBuilder:
             # vLLM derives builders that rewrite the batch, which then need not stay within the server's limits.
             raise ArgumentError(f"nojit cannot serve {layer_names[0]}, which needs vLLM's {type(self).__name__}")
-        limits = _limits(vllm_config)
+        limits = server_limits(vllm_config)
         _assign_ops(vllm_config, layer_names, kv_cache_spec.block_size, limits)
         # A slice of this gives any count of sequences with no copy to the device.
         self._counts = torch.arange(limits.seqs + 1, dtype=torch.int32, device=device)
@@ -44,17 +43,11 @@ class NojitBuilder(AttentionMetadataBuilder):
         """Do nothing: each of a drafter's passes schedules from the lengths that it finds."""
 
 
-def _limits(config: Any) -> coverage.Limits:
-    scheduler = config.scheduler_config
-    tokens = max(scheduler.max_num_batched_tokens, config.compilation_config.max_cudagraph_capture_size or 0)
-    return coverage.Limits(config.model_config.max_model_len, tokens, scheduler.max_num_seqs)
-
-
 def _assign_ops(config: Any, names: list[str], page_size: int, limits: coverage.Limits) -> None:
-    """Give each layer of `names` its op, on the device. A refusal speaks for all layers, so one build mends it."""
+    """Give each layer of `names` its op, on the device. A refusal lists all layers, so one build fixes it."""
     bundle, modules = served_bundle(), config.compilation_config.static_forward_context
     layers = {
-        name: _describe(module, page_size)
+        name: module.impl.describe(module, page_size)
         for name, module in modules.items()
         if isinstance(getattr(module, "impl", None), NojitImpl)
     }
@@ -62,16 +55,7 @@ def _assign_ops(config: Any, names: list[str], page_size: int, limits: coverage.
         if (op := coverage.find_op(bundle, layers[name], limits)) is None:
             raise coverage.refusal(bundle, layers, limits)
         op.preload()
-        modules[name].impl.op = op
-
-
-def _describe(module: Any, page_size: int) -> coverage.ServedLayer:
-    impl: NojitImpl = module.impl
-    if module.head_size_v != impl.head_size:
-        raise ArgumentError(f"nojit cannot serve {module.layer_name}, whose keys and values differ in head size")
-    dtype, kv_dtype = (
-        str(each).removeprefix("torch.") for each in (module.dtype, impl.fp8_dtype or module.kv_cache_torch_dtype)
-    )
-    return coverage.ServedLayer(
-        impl.attention, dtype, None if kv_dtype == dtype else kv_dtype, bool(envs.VLLM_BATCH_INVARIANT), page_size
-    )
+        writer = modules[name]
+        while writer.kv_sharing_target_layer_name:
+            writer = modules[writer.kv_sharing_target_layer_name]
+        modules[name].impl.bind(op, writer, config.compilation_config.cudagraph_mode.has_full_cudagraphs())

@@ -19,12 +19,14 @@ from nojit.vllm.coverage import Limits, ServedLayer
 from nojit_aot.cli import main
 from nojit_aot.manifest import parse_manifest
 from support.bundles import build_bundle
+from support.fake_gpu import FakeDriver
 
 vllm = pytest.importorskip("vllm")
 # Before the rest of vLLM, whose modules ask for the platform as they load.
 vllm_worker = importlib.import_module("support.vllm_worker")
 
 from vllm import distributed
+from vllm.config import CUDAGraphMode
 from vllm.model_executor.layers.attention import Attention
 from vllm.model_executor.layers.attention.chunked_local_attention import (
     create_chunked_local_attention_backend,
@@ -34,6 +36,8 @@ from vllm.v1.attention import selector
 from vllm.v1.attention.backend import AttentionCGSupport
 from vllm.v1.attention.backends.registry import AttentionBackendEnum
 from vllm.v1.kv_cache_interface import KVCacheLayout
+
+from nojit.vllm.batch import Batch
 
 Q_HEADS, KV_HEADS, HEAD, SCALE, WINDOW, CAP = 4, 2, 32, 0.25, 20, 2.0
 PAGES, TOKENS, LIMITS = 48, 64, Limits(context=96, tokens=64, seqs=4)
@@ -169,12 +173,28 @@ def test_large_blocks_are_split_into_pages(start):
     Traffic(worker, [FULL]).check()
 
 
-def test_an_fp8_cache_has_each_layers_scales(start):
-    worker = start(FULL, FULL, kv_cache_dtype="fp8")
-    for layer, scales in zip(worker.layers, [(0.25, 2.0), (4.0, 0.5)], strict=True):
-        layer._k_scale_float, layer._v_scale_float = scales
-        layer._k_scale, layer._v_scale = map(torch.tensor, scales)
-    Traffic(worker, [FULL, FULL]).check()
+def load_scales(layer, *scales):
+    """Do as vLLM's loader does for a checkpoint with these scales of keys and values."""
+    layer._k_scale_float, layer._v_scale_float = scales
+    layer._k_scale, layer._v_scale = map(torch.tensor, scales)
+    layer.impl.process_weights_after_loading(layer.dtype)
+
+
+def test_an_fp8_cache_is_read_with_the_scales_of_the_layer_that_wrote_it(start):
+    layers = [FULL, FULL, SHARING]
+    worker = start(*layers, kv_cache_dtype="fp8")
+    for layer, scales in zip(worker.layers, [(0.25, 2.0), (4.0, 0.5), (1.0, 1.0)], strict=True):
+        load_scales(layer, *scales)
+    Traffic(worker, layers).check()
+
+
+def test_scales_that_full_graphs_hold_cannot_be_reloaded_with_other_values(start):
+    worker = start(FULL, kv_cache_dtype="fp8")
+    worker.config.compilation_config.cudagraph_mode = CUDAGraphMode.FULL_AND_PIECEWISE
+    vllm_worker.attn_utils.init_attn_backend(worker.cache, worker.config, vllm_worker.CPU)
+    load_scales(worker.layers[0], 1.0, 1.0)
+    with pytest.raises(nojit.ArgumentError, match=r"'v_scale': 2\.0}, and its CUDA graphs hold"):
+        load_scales(worker.layers[0], 1.0, 2.0)
 
 
 def test_torch_compile_has_no_graph_break(start):
@@ -211,9 +231,42 @@ def test_a_pass_schedules_once_for_each_op_and_from_the_lengths_that_it_finds(st
         assert_close(found, traffic.expected(at, 0, 31, 32))
 
 
-def test_a_pass_that_measures_memory_gives_zeros(start):
-    (found,) = start(FULL).forward(None, {}, [[torch.ones(3, heads * HEAD) for heads in (Q_HEADS, KV_HEADS, KV_HEADS)]])
-    assert not found.any()
+class OnGpu(torch.Tensor):
+    """A tensor that claims to be on the fake GPU, as do its views and copies."""
+
+    device, is_cuda = torch.device("cuda", 0), True
+
+
+def test_on_cuda_the_memory_profile_allocates_what_the_largest_batch_does(start, tmp_path, monkeypatch):
+    layer = ServedLayer(AttentionLayer(Q_HEADS, KV_HEADS, HEAD, SCALE), "bfloat16", None, False)
+    text = 'targets = ["cuda:sm90"]\n' + layer.manifest_table("full", LIMITS)
+    monkeypatch.setenv("NOJIT_BUNDLE", str(build_bundle(tmp_path, *parse_manifest(tmp_path / "model.toml", text))))
+    driver, shapes = FakeDriver(), []
+    driver._allocate = lambda shape, *more: shapes.append(tuple(shape)) or FakeDriver._allocate(driver, shape, *more)
+    driver.install(monkeypatch)
+    worker = start(FULL)
+    (module,) = worker.layers
+
+    def allocations(query, cache, batch):
+        shapes.clear()
+        output = torch.ones(TOKENS, Q_HEADS, HEAD, dtype=query.dtype).as_subclass(OnGpu)
+        with vllm_worker.set_forward_context(None, worker.config):
+            module.impl.forward(module, query.as_subclass(OnGpu), None, None, cache.as_subclass(OnGpu), batch, output)
+        assert batch or not output.any()
+        return shapes.copy()
+
+    # Each head's query lies beside its gate, which the kernels cannot read in place.
+    query = torch.ones(TOKENS, Q_HEADS, 2 * HEAD, dtype=torch.bfloat16)[..., :HEAD]
+    index_arrays = (torch.zeros(shape, dtype=torch.int32).as_subclass(OnGpu) for shape in (4, (4, 8), 5, 1))
+    serving = allocations(query, module.kv_cache, Batch(*index_arrays))
+    assert serving
+    assert allocations(query, torch.tensor([]), None) == serving
+
+
+def test_the_rows_that_a_drafter_adds_to_a_batch_must_be_covered(start):
+    options = {"hf_overrides": {"single_forward": {"block_size": 8}}}
+    with pytest.raises(nojit.IncompatibleBundleError, match="tokens = 64, and the server needs 96"):
+        start(FULL, **options, speculative_config={"method": "single_forward", "num_speculative_tokens": 7})
 
 
 @pytest.mark.parametrize(
