@@ -16,9 +16,9 @@ def nojit_command(*arguments):
     assert result.exit_code == 0, result.output
 
 
-def cpu_bundle(model, folder, *, tokens, pages_per_seq, num_pages):
+def cpu_bundle(model, folder, *, tokens, pages_per_seq, num_pages, dtype="float32"):
     """`model` is what `nojit init` takes."""
-    nojit_command("init", model, "--dtype", "float32", "--target", "cpu", "--out", folder / "model.toml")
+    nojit_command("init", model, "--dtype", dtype, "--target", "cpu", "--out", folder / "model.toml")
     buckets = {"tokens": (tokens,), "seqs": (4,), "pages_per_seq": (pages_per_seq,)}
     specs = [
         dataclasses.replace(

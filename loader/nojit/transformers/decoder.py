@@ -12,6 +12,7 @@ _UNSUPPORTED_KEYS = {
     "kv_lora_rank": "latent attention",
     "patching_mode": "attention over patches of bytes",
     "recurrent_kv_cache_mode": "looped layers that copy their cache",
+    "backbone_hidden_size": "attention over another model's keys and values",
     "alibi": "ALiBi",
     "attention_chunk_size": "chunked attention",
 }

@@ -81,6 +81,8 @@ class MaskPlaceholder(Tensor):
             return super().__torch_function__(function, types, args, kwargs)  # type: ignore[no-untyped-call]
         if function is Tensor.__getitem__ and (rows := _last_rows(args[1], args[0].shape[2])):
             return _placeholder(args[0].recipe, rows)
+        if function is Tensor._is_view:  # the first thing that torch.compile asks of a tensor
+            raise ArgumentError("an attached model runs eagerly; leave out torch.compile")
         raise ArgumentError(
             f"expected plain causal attention, found a model that computes with its mask (`{function.__name__}`), "
             "as ALiBi and learned or sparse masks do"

@@ -3,6 +3,7 @@
 import functools
 from collections.abc import Collection
 
+import torch
 from torch import Tensor
 from transformers import PreTrainedModel
 
@@ -35,6 +36,9 @@ def attach(model: PreTrainedModel, bundle: Bundle, ops: Collection[str] | None =
 
 
 def _attend(ops: AttentionOps, call: AttentionCall, layer: PagedLayer, batch: PaddedBatch) -> Tensor:
-    op = ops.find(call.layer, str(call.queries.dtype).removeprefix("torch."))
-    queries, keys, values = map(batch.pack, (call.queries, call.keys, call.values))
+    # Under autocast, a norm or a rotation may leave float32, which torch's own attention would also cast.
+    device = call.queries.device.type
+    dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else None
+    queries, keys, values = (batch.pack(each).to(dtype=dtype) for each in (call.queries, call.keys, call.values))
+    op = ops.find(call.layer, str(queries.dtype).removeprefix("torch."))
     return batch.unpack(layer.attend(op, batch, queries, keys, values, call.sinks))

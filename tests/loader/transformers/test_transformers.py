@@ -81,6 +81,18 @@ def test_a_forward_pass_with_padding_on_the_right(llama, use_cache):
     assert (ours.past_key_values is None) == (stock.past_key_values is None)
 
 
+@torch.no_grad()
+def test_under_autocast_attention_has_the_lower_precision(tmp_path):
+    """The rotary embedding leaves queries and keys in float32, beside values in bfloat16."""
+    stock, inputs = stock_model("llama"), prompts(9, 9)
+    stock.config.save_pretrained(tmp_path)
+    ours = attached(stock, cpu_bundle(tmp_path, tmp_path, tokens=24, pages_per_seq=1, num_pages=[4], dtype="bfloat16"))
+    exact = stock(**inputs).logits
+    with torch.autocast("cpu", torch.bfloat16):
+        our_error, stock_error = ((model(**inputs).logits - exact).norm() for model in (ours, stock))
+    assert our_error < 1.5 * stock_error
+
+
 def test_a_conversation_continues_from_its_cache(llama):
     def second_turn(model):
         first = model.generate(**(inputs := prompts(6, 11)), max_new_tokens=3, **GREEDY)
@@ -204,6 +216,12 @@ MISUSES = {
 def test_what_would_go_wrong_is_refused(llama, message):
     with pytest.raises(nojit.Error, match=f"(?i){message}"):
         MISUSES[message](llama[0])
+
+
+@torch.no_grad()
+def test_torch_compile_is_refused_by_name(llama):
+    with pytest.raises(Exception, match=r"leave out torch\.compile"):  # torch wraps the error in one of its own
+        torch.compile(llama[0], backend="eager")(**prompts(3))
 
 
 @torch.no_grad()
