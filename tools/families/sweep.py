@@ -8,7 +8,6 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import transformers
 from click.testing import CliRunner
 
 import nojit
@@ -70,7 +69,7 @@ def refusal(family: str, folder: Path, make_config: Callable[[str], Any]) -> Out
 
 def check(family: str, folder: Path) -> tuple[Outcome | None, Outcome]:
     """Return any refusal of the family's default configuration, at its full size, and the outcome of a tiny model."""
-    default = refusal(family, folder, transformers.AutoConfig.for_model)
+    default = refusal(family, folder, tiny.default_config)
     outcome = check_tiny(family, folder)
     return default, default if outcome.status == "no model" and default and default.status == "refused" else outcome
 

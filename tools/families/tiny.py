@@ -1,5 +1,6 @@
 """Make a tiny model of any family, with random weights, from the defaults of its configuration class."""
 
+import copy
 from typing import Any
 
 import torch
@@ -25,7 +26,7 @@ SIZES = {
         hidden_size_per_layer_input""",
     32: """intermediate_size moe_intermediate_size shared_expert_intermediate_size shared_intermediate_size ffn_dim
         decoder_ffn_dim n_inner dff ffn_hidden_size""",
-    64: "hidden_size n_embd d_model embed_dim word_embed_proj_dim lru_width out_hidden_size",
+    64: "hidden_size n_embd d_model embed_dim word_embed_proj_dim lru_width out_hidden_size base_channels",
     VOCABULARY: "vocab_size vocab_size_per_layer_input",
     # Weights this large make attention sharp, so that a wrong key, cap or sink shows in the logits.
     0.2: "initializer_range init_std",
@@ -43,9 +44,10 @@ _SHARED_BLOCKS = {"layers_block_type": ["linear_attention", "hybrid"] * 2, "num_
 # The last two layers read the keys and values of the first two.
 _SHARED_KV = {"num_kv_shared_layers": 2}
 _WIDER_GLOBAL_HEADS = {"per_layer_config": {1: {"head_dim": 32}, 3: {"head_dim": 32}}}
-# What the text configuration of a family needs besides.
+# What a configuration needs besides, by its model type.
 ADJUSTMENTS: dict[str, dict[str, Any]] = {
     "bamba": {"attn_layer_indices": [1, 3]},
+    "blenderbot": {"encoder_no_repeat_ngram_size": 0, "encoder_layers": 4},
     "cohere_compass_text": {"rope_parameters": {"full_attention": _rope(3, 3, 2)}, "logit_scale": 1.0},
     "cosmos3_edge_text": _MROPE,
     "dbrx": {
@@ -59,6 +61,7 @@ ADJUSTMENTS: dict[str, dict[str, Any]] = {
     },
     "falcon_h1": {"mamba_d_ssm": 128},
     "gemma3n_text": _SHARED_KV,
+    "gemma3n_vision": {"architecture": "test_convnext"},
     "gemma4_text": _SHARED_KV | _WIDER_GLOBAL_HEADS,
     "gemma4_unified_text": _WIDER_GLOBAL_HEADS,
     "glm4v_moe_text": {"rope_parameters": _rope(2, 1, 1, partial_rotary_factor=0.5)},
@@ -84,12 +87,26 @@ ADJUSTMENTS: dict[str, dict[str, Any]] = {
     "zamba2": _SHARED_BLOCKS,
     "zaya": {"num_experts_per_tok": 1},
 }
+_MUSIC = {"text_encoder": {"model_type": "t5"}, "audio_encoder": {"model_type": "encodec"}, "decoder": {}}
+# Keys of the outer configuration that have no default.
+REQUIRED: dict[str, dict[str, Any]] = {
+    "emu3": {"vocabulary_map": {"<image>": VOCABULARY - 1}},
+    "musicgen": _MUSIC,
+    "musicgen_melody": _MUSIC,
+}
+
+
+def default_config(family: str) -> Any:
+    return transformers.AutoConfig.for_model(family, **copy.deepcopy(REQUIRED.get(family, {})))
 
 
 def tiny_config(family: str, **keys: Any) -> Any:
     """Return a tiny configuration of `family`. `keys` go to its text configuration."""
-    default = transformers.AutoConfig.for_model(family)
-    return transformers.AutoConfig.for_model(family, **_shrink(default, default.get_text_config(decoder=True), keys))
+    default = default_config(family)
+    if family in CAUSAL and default.is_encoder_decoder:  # the causal model of such a family is its decoder alone
+        keys = {"is_encoder_decoder": False} | keys
+    small = _shrink(default, default.get_text_config(decoder=True) if default.sub_configs else default, keys)
+    return transformers.AutoConfig.for_model(family, **REQUIRED.get(family, {}) | small)
 
 
 def _shrink(config: Any, text_config: Any, text_keys: dict[str, Any]) -> dict[str, Any]:
@@ -101,7 +118,7 @@ def _shrink(config: Any, text_config: Any, text_keys: dict[str, Any]) -> dict[st
         if (part := getattr(config, name, None)) is not None:
             keys[name] = {"model_type": part.model_type} | _shrink(part, text_config, text_keys)
     if config is not text_config:
-        return keys
+        return keys | ADJUSTMENTS.get(config.model_type, {})
     if kinds := list(dict.fromkeys(defaults.get("layer_types") or ())):
         keys["layer_types"] = (kinds * 4)[:4]
     return keys | ADJUSTMENTS.get(config.model_type, {}) | text_keys
