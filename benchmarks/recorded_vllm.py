@@ -3,6 +3,9 @@
 python benchmarks/recorded_vllm.py FOLDER record   # with `nojit sweep`; this also warms Triton's cache
 nojit build FOLDER/MODEL/MODEL.toml --out FOLDER/MODEL/bundle
 python benchmarks/recorded_vllm.py FOLDER serve    # beside a start from that warm cache
+
+`--models custom custom-compiled` adds our attention back end, in compilation mode 0 and in vLLM's default mode. Record
+those with NOJIT_BUNDLE naming a bundle of shapes/llama3-8b-vllm.toml, and build that manifest beside their recordings.
 """
 
 import argparse
@@ -15,43 +18,45 @@ import socket
 import subprocess
 import sys
 import time
+from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from typing import NamedTuple
 
 from nojit import Error
 from nojit_aot.recording.vllm_sweep import Completion, Server
 from recorded import NOJIT, without_compilers
-from vllm_engine import PRIVATE
+from vllm_engine import LLAMA, PRIVATE, family, write_config
 
-_LLAMA = {
-    "hidden_size": 1024,
-    "intermediate_size": 2048,
-    "num_hidden_layers": 4,
-    "num_attention_heads": 32,
-    "num_key_value_heads": 8,
-    "head_dim": 128,
-    "vocab_size": 32000,
-    "max_position_embeddings": 8192,
-    "dtype": "bfloat16",
+_EXPERTS = LLAMA | {"num_experts": 16, "num_experts_per_tok": 2, "moe_intermediate_size": 512}
+
+
+class Setup(NamedTuple):
+    model: dict
+    backend: str = "FLASH_ATTN"
+    # vLLM's default mode, with torch.compile, in place of its mode 0.
+    compiled: bool = False
+
+
+SETUPS = {
+    "llama": Setup(LLAMA),
+    "moe": Setup(_EXPERTS | family("qwen3_moe", "Qwen3Moe")),
+    "hybrid": Setup(_EXPERTS | family("qwen3_next", "Qwen3Next")),
+    "custom": Setup(LLAMA, "CUSTOM"),
+    "custom-compiled": Setup(LLAMA, "CUSTOM", compiled=True),
 }
-_EXPERTS = _LLAMA | {"num_experts": 16, "num_experts_per_tok": 2, "moe_intermediate_size": 512}
-MODELS = {
-    "llama": _LLAMA | {"model_type": "llama", "architectures": ["LlamaForCausalLM"]},
-    "moe": _EXPERTS | {"model_type": "qwen3_moe", "architectures": ["Qwen3MoeForCausalLM"]},
-    "hybrid": _EXPERTS | {"model_type": "qwen3_next", "architectures": ["Qwen3NextForCausalLM"]},
-}
-MAX_SEQS = 256
-OPTIONS = f"""--host 127.0.0.1 --load-format dummy --attention-backend FLASH_ATTN --gdn-prefill-backend triton
---max-model-len 8192 --max-num-seqs {MAX_SEQS} --max-num-batched-tokens 2048 --kv-cache-memory-bytes 2147483648
---gpu-memory-utilization 0.05 --compilation-config {{"mode":0,"cudagraph_mode":"FULL_DECODE_ONLY"}}""".split()
+MAX_SEQS, REQUESTS, WHEEL = 256, 500, "server-kernels"
+OPTIONS = f"""--host 127.0.0.1 --load-format dummy --gdn-prefill-backend triton --max-model-len 8192
+--max-num-seqs {MAX_SEQS} --max-num-batched-tokens 2048 --kv-cache-memory-bytes 2147483648
+--gpu-memory-utilization 0.05""".split()
+MODE_0 = "--compilation-config", '{"mode": 0, "cudagraph_mode": "FULL_DECODE_ONLY"}'
 
 
 def write_model(folder: Path, name: str) -> None:
     """Write a configuration, and a tokenizer whose words are made of letters."""
     from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
-    folder.mkdir(parents=True, exist_ok=True)
-    (folder / "config.json").write_text(json.dumps(MODELS[name]))
+    write_config(folder, SETUPS[name].model)
     words = ["<unk>", "<s>", "</s>", *("".join(chr(97 + int(digit)) for digit in str(at)) for at in range(31997))]
     tokenizer = Tokenizer(models.WordLevel({word: at for at, word in enumerate(words)}, "<unk>"))
     tokenizer.pre_tokenizer, tokenizer.decoder = pre_tokenizers.Whitespace(), decoders.Fuse()
@@ -66,10 +71,15 @@ def serving(folder: Path, log: str, wrapper: list, *options: str, **variables: s
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
     vllm = [sys.executable, "-m", "vllm.entrypoints.cli.main", "serve", folder / "model", "--port", port]
-    caches = {"TRITON_CACHE_DIR": str(folder / "triton"), "VLLM_CACHE_ROOT": str(folder / "vllm")}
+    setup = SETUPS[folder.name]
+    vllm += ["--attention-backend", setup.backend, *(() if setup.compiled else MODE_0)]
+    # Unless it is given a folder, Triton puts Inductor's cubins in torch's cache, which is what gets shipped.
+    folders = {"TRITON_HOME": "triton", "VLLM_CACHE_ROOT": "vllm", "TORCHINDUCTOR_CACHE_DIR": "vllm/inductor"}
+    environment = {name: value for name, value in os.environ.items() if name != "TRITON_CACHE_DIR"} | PRIVATE
+    environment |= {name: str(folder / each) for name, each in folders.items()}
     command, began = list(map(str, [*wrapper, *vllm, *OPTIONS, *options])), time.perf_counter()
     with (folder / log).open("w") as output:
-        process = subprocess.Popen(command, env=os.environ | PRIVATE | caches | variables, stdout=output, stderr=output)
+        process = subprocess.Popen(command, env=environment | variables, stdout=output, stderr=output)
     try:
         server = Server(url := f"http://127.0.0.1:{port}")
         while not server.model:
@@ -104,35 +114,67 @@ def record(folder: Path, name: str) -> dict:
         return {"start with an empty cache, s": seconds, "sweep, s": time.perf_counter() - began}
 
 
+def install_wheel(folder: Path) -> Path:
+    """Pack the bundle, install its wheel in a folder of its own, and return that."""
+    subprocess.run([*NOJIT, "pack", folder / "bundle", "--name", WHEEL, "--out", folder / "dist"], check=True)
+    wheel = max(folder.glob("dist/*.whl"), key=os.path.getmtime)
+    pip = [sys.executable, "-m", "pip", "install", "--quiet", "--no-deps", "--no-index", "--upgrade"]
+    subprocess.run([*pip, "--target", folder / "site", wheel], check=True)
+    return folder / "site"
+
+
+def needs(folder: Path) -> dict:
+    """Return what the server ran, wrote and compiled, from its logs. Only what Python itself does is seen."""
+    events = [json.loads(line) for line in (folder / "audit.jsonl").read_text().splitlines()]
+    commands = (" ".join([Path(words[0]).name, *words[1:3]]) for kind, words in events if kind == "runs")
+    paths = (Path(path) for kind, path in events if kind == "writes")
+    places = (
+        Path(*path.relative_to(folder).parts[:2]) if path.is_relative_to(folder) else path.parent for path in paths
+    )
+    log = (folder / "serve.log").read_text()
+    return {
+        "programs run": Counter(commands),
+        "places written": Counter(map(str, places)),
+        "graphs from Inductor's cache": log.count("fx graph cache hit"),
+        "graphs that Inductor compiled": log.count("fx graph cache miss") + log.count("Bypassing FX Graph Cache"),
+    }
+
+
 def serve(folder: Path, name: str) -> dict:
     def warm_start() -> float:
         with serving(folder, "warm.log", []) as (_, _, seconds):
             return seconds
 
-    (misses := folder / "misses.jsonl").unlink(missing_ok=True)
-    wrapper = [*NOJIT, "run", "--strict", "--save-misses", misses, folder / "bundle", "--"]
-    options, requests = ("--jit-monitor-mode", "error"), random_requests(500)
+    misses, audit, setup = folder / "misses.jsonl", folder / "audit.jsonl", SETUPS[name]
+    for path in misses, audit:
+        path.unlink(missing_ok=True)
+    search = [install_wheel(folder), Path(__file__).with_name("audit"), *os.environ.get("PYTHONPATH", "").split(":")]
+    variables = {"PYTHONPATH": ":".join(map(str, filter(None, search))), "NOJIT_BUNDLE": WHEEL}
+    variables |= {"AUDIT_LOG": str(audit), "PYTHONDONTWRITEBYTECODE": "1", "TORCH_LOGS": "torch._inductor.codecache"}
+    # torch's cache is keyed by the real ptxas's version, so there the tools are only watched.
+    variables |= {"TRITON_HOME": "/proc/no-cache"} if setup.compiled else without_compilers(folder)
+    wrapper = [*NOJIT, "run", "--strict", "--save-misses", misses, WHEEL, "--"]
+    requests, refusals = random_requests(REQUESTS), []
     with ThreadPoolExecutor() as beside:
-        warm = beside.submit(warm_start)
-        with serving(folder, "serve.log", wrapper, *options, **without_compilers(folder)) as (_, server, seconds):
+        warm = None if setup.backend == "CUSTOM" else beside.submit(warm_start)
+        with serving(folder, "serve.log", wrapper, "--jit-monitor-mode", "error", **variables) as (_, server, seconds):
             print(name, f"started in {seconds:.1f} s", flush=True)
-            refusals = []
             for at, clients in enumerate((1, 4, 16, 64, 100)):
                 with ThreadPoolExecutor(clients) as threads:
-                    refusals += threads.map(server.complete, requests[100 * at : 100 * at + 100])
+                    refusals += threads.map(server.complete, requests[at::5])
     return {
-        "start with a warm cache, s": warm.result(),
+        "start with a warm cache, s": warm and warm.result(),
         "start from the bundle, s": seconds,
         "answered": refusals.count(None),
         "kinds of launch on a slow variant": len([line for line in misses.read_text().splitlines() if line]),
-    }
+    } | needs(folder)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("folder", type=Path)
     parser.add_argument("step", choices=["record", "serve"])
-    parser.add_argument("--models", nargs="+", default=list(MODELS), choices=list(MODELS))
+    parser.add_argument("--models", nargs="+", default=list(SETUPS)[:3], choices=list(SETUPS))
     options = parser.parse_args()
     step = {"record": record, "serve": serve}[options.step]
     with ThreadPoolExecutor(len(options.models)) as threads:
