@@ -62,6 +62,8 @@ def init(
         _check_for_vllm(target_names, dtype)
     try:
         name, config = read_config(model)
+        if not config.keys() & {"model_type", "auto_map"}:
+            raise ModelError("model_type: this key is required; for an adapter, give the base model")
         source = _trace(model, config, trust_remote_code) or config
         text = _manifest_writer()(name, source, target_names, ranks, dtype, kv_dtype, engine, batch_invariant)
         path = out or Path("shapes")

@@ -188,6 +188,7 @@ REFUSED = [
     (LLAMA | {"num_attention_heads": "64"}, [], "num_attention_heads"),
     (LLAMA | {"num_hidden_layers": 10**9}, [], "num_hidden_layers: expected at most"),
     (LLAMA | {"model_type": "no_such_family"}, [], "model_type: "),
+    ({"peft_type": "LORA"}, [], "model_type: this key is required"),
     (LLAMA | {"model_type": ["llama"]}, [], "model_type: "),
     (PUBLISHED["qwen2.5-7b"], ["--tp", 7], "split 1, 2, 4, 28 ways, not 7"),
     ("{", [], "not valid JSON"),
