@@ -34,9 +34,10 @@ def default_vllm_config(request, monkeypatch):
     from vllm.v1.attention.backends.registry import AttentionBackendEnum
 
     from nojit.vllm import register
-    from nojit.vllm.backend import NojitBackend
 
+    register()
     tests, custom, served = request.module, AttentionBackendEnum.CUSTOM, []
+    ours = custom.get_class()
     check, run = tests._test_backend_correctness, tests.run_attention_backend
 
     def check_ours(batch, model, backends, *args, **options):
@@ -49,15 +50,14 @@ def default_vllm_config(request, monkeypatch):
         with set_current_vllm_config(config), set_default_torch_dtype(config.model_config.dtype):
             layer = Attention(
                 heads, spec.head_size, spec.head_size**-0.5, spec.num_kv_heads, cache_config=config.cache_config,
-                per_layer_sliding_window=window, prefix=names[0], attn_backend=NojitBackend,
+                per_layer_sliding_window=window, prefix=names[0], attn_backend=ours,
             )  # fmt: skip
         its_impl = type("ItsImpl", (type(layer.impl),), {"__new__": lambda cls, **_: layer.impl})
-        monkeypatch.setattr(tests, "try_get_attention_backend", lambda _: (NojitBackend.get_builder_cls(), its_impl))
+        monkeypatch.setattr(tests, "try_get_attention_backend", lambda _: (ours.get_builder_cls(), its_impl))
         with set_forward_context(None, config):
             served.append(run(backend, spec, names, config, *args, **options))
         return served[-1]
 
-    register()
     monkeypatch.setattr(tests, "BACKENDS_TO_TEST", [custom])
     monkeypatch.setattr(tests, "SLIDING_WINDOW_BACKENDS_TO_TEST", [custom])
     monkeypatch.setattr(tests, "_test_backend_correctness", check_ours)
