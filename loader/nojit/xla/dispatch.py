@@ -54,8 +54,8 @@ class _Call:
     values: dict[str, Any]
     positions: dict[str, int]
     scalars: list[jax.Array]
-    # The position of each argument of `run`.
-    order: list[int]
+    # The position of each argument of `run`, or None if they are in order.
+    order: list[int] | None
     # The leaves that are copied through the host.
     staged: list[tuple[int, Callable[[Any], Any]]]
     donated: list[int]
@@ -104,7 +104,7 @@ class Dispatcher:
             arrays[at] = copy(leaves[at])
         if call.donated and len(set(map(id, leaves))) < len(leaves):
             self._check_buffers({name: leaves[at] for name, at in call.positions.items()}, only_repeats=True)
-        results = call.run(*map(arrays.__getitem__, call.order))
+        results = call.run(*(map(arrays.__getitem__, call.order) if call.order is not None else arrays))
         call.counter.calls += 1
         for at in call.donated:
             # A padded copy was donated. Delete the original too, so that a call consumes it at every size.
@@ -133,15 +133,14 @@ class Dispatcher:
         names = [*route.whole, *(name for name, _ in named_leaves(others))]
         positions = {name: at for at, name in enumerate(names)}
         scalars = zip(signature.xla_scalars, scalar_arrays(signature, values), strict=True)
+        count = len(names) + len(signature.xla_scalars)
+        order = [*map(positions.__getitem__, route.groups), *range(len(names), count)]
         call = _Call(
             run=route.guarded(executable),
             values=values,
             positions={name: at for name, at in positions.items() if name not in route.whole},
             scalars=[placement.from_host(value, callee.shardings[scalar.name]) for scalar, value in scalars],
-            order=[
-                *map(positions.__getitem__, route.groups),
-                *range(len(names), len(names) + len(signature.xla_scalars)),
-            ],
+            order=None if order == list(range(count)) else order,
             staged=[(positions[name], _copier(fit, named[name])) for name, fit in staged.items()],
             donated=[positions[array.name] for array in signature.results if array.name in positions],
             cut=[
@@ -209,9 +208,13 @@ def _copier(fit: Fit, given: Any) -> Callable[[Any], Any]:
 
 def _describe(route: Route, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[tuple[Any, ...], list[Any]]:
     """Return a cache key for the arguments that are not passed whole, and the whole trees followed by their leaves."""
-    arguments = [*args, *kwargs.values()]
-    leaves = [arguments.pop(at) for at in route.positions]
-    key: list[Any] = [*kwargs]
+    arguments, leaves = [*args], []
+    key: list[Any] = []
+    if kwargs:
+        arguments += kwargs.values()
+        key += kwargs
+    for at in route.positions:
+        leaves.append(arguments.pop(at))
     for given in arguments:
         if read := _TRAITS.get(type(given)):
             key.append(read(given))
